@@ -1,0 +1,121 @@
+"""`opgp.fit`."""
+
+import copy
+import warnings
+from typing import Literal
+
+import torch
+from gpytorch.kernels import Kernel
+from tqdm import tqdm
+
+from ..arrays import ArrayLike, first_index
+from ..kernels import Covariance, Separable, as_operator_kernel
+from ..kernels.stock import is_scalar
+from ..means import Mean, MeanLike, as_mean
+from ..models import ExactModel
+from ..modules import independent_copy
+from ..moments import Moments
+from ..observations import NoiseSource, Observations, observations_of
+from ..solvers import Solver
+from ..transforms import log_of
+from .search import choose_kernel, train_given
+from .training import Training, start_mean
+
+
+class ConvergenceWarning(UserWarning):
+    """`fit` stopped at `max_steps`. Predictions are exact for hyperparameters that may be poor."""
+
+
+def fit(
+    x: ArrayLike | Observations,
+    y: ArrayLike | None = None,
+    *,
+    kernel: Kernel | None = None,
+    mean: MeanLike = None,
+    noise: ArrayLike | None = None,
+    directions: ArrayLike | None = None,
+    excess_noise: bool = True,
+    transform: Literal["log"] | None = None,
+    solver: Solver | None = None,
+    dtype: torch.dtype = torch.float64,
+    max_steps: int = 1000,
+) -> ExactModel:
+    """Learns a multi-output Gaussian process. The same data give the same model.
+
+    Args:
+        x: points, (n,) or (n, p); or an `Observations` in place of x, y, noise and directions.
+        y: (n, d) or (n,), real or complex. NaN means not observed.
+        kernel: a copy is trained, starting from any value that was set and from the data for the
+            rest. A scalar kernel gets a learned coupling. By default a few are compared.
+        mean: a constant, function or module; a module is copied and trained. By default the
+            average of y, if the kernel's `output_scaling` allows centring, and otherwise zero.
+        noise: known variances, in the units of y.
+        directions: see `Observations`.
+        excess_noise: whether to learn a noise covariance on top of the known noise.
+        transform: "log" models log y; `kernel` and `mean` then describe log y too.
+        solver: None for the cheapest exact one.
+        dtype: the precision of the computation.
+        max_steps: the most densities with gradients spent on one candidate.
+    """
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype}.")
+    if transform not in (None, "log"):
+        raise ValueError(f'transform must be None or "log", not {transform!r}.')
+    given = observations_of(x, y, noise=noise, directions=directions)
+    if not len(given):
+        raise ValueError("Nothing is observed: x and y have no rows.")
+    data = given.convert(lambda tensor: tensor.detach().to(dtype, copy=True))
+    like, is_complex = data.x, data.dtype.is_complex
+    data.sources = tuple(
+        NoiseSource(independent_copy(m).to(like), rows) for m, rows in data.sources
+    )
+    modelled = log_of(data) if transform else data
+
+    if kernel is not None:
+        as_operator_kernel(kernel)
+        kernel = independent_copy(kernel)
+        if is_scalar(kernel, like):
+            kernel = Separable(kernel, Covariance(data.d, complex=is_complex))
+        kernel = as_operator_kernel(kernel).to(like)
+        space = kernel.output_space(like)
+        if space.d != data.d:
+            raise ValueError(f"kernel has {space.d} outputs, but the data have {data.d}.")
+        is_complex = is_complex or space.complex
+    scaling = "each" if kernel is None else kernel.output_scaling
+    moments = Moments.of(modelled, scaling if mean is None else "each")
+    if scaling == "each" and (unseen := moments.counts == 0).any():
+        raise ValueError(
+            f"Output {first_index(unseen)} of y is never observed, so nothing can be learned "
+            "about it. Drop that column, or give a kernel with a fixed coupling."
+        )
+    prior_mean = Mean(moments.centre) if mean is None else independent_copy(as_mean(mean))
+    prior_mean.to(like)
+    if mean is not None:
+        start_mean(prior_mean, moments.centre)
+        moments = Moments.of(modelled, mean=prior_mean)
+
+    with tqdm(desc="opgp.fit", unit=" steps", delay=1, leave=False, disable=None) as bar:
+        training = Training(
+            modelled, moments, prior_mean, excess_noise, is_complex, solver, max_steps, bar.update
+        )
+        trained = choose_kernel(training) if kernel is None else train_given(training, kernel)
+    if not trained.search.converged:
+        warnings.warn(
+            f"fit did not converge in max_steps={max_steps}; raise it, or continue with "
+            "fit(x, y, kernel=model.kernel).",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+
+    data = copy.copy(data)
+    data.sources = trained.data.sources
+    model = ExactModel(
+        data,
+        trained.kernel,
+        mean=trained.mean,
+        likelihood=trained.likelihood,
+        transform=transform,
+        solver=solver,
+    )
+    model.settle(trained.search, [source.module for source in given.sources])
+    return model

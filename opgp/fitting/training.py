@@ -1,0 +1,160 @@
+"""From a kernel to a trained model: the start, a pass on a subset if the data are many, then all."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import ConstantMean, MultitaskMean
+from torch import Tensor
+
+from ..kernels import Covariance, OperatorKernel
+from ..kernels.start import is_untouched, spread
+from ..likelihood import GaussianNoise
+from ..means import Mean
+from ..models import ExactModel
+from ..moments import Moments
+from ..observations import Observations
+from ..solvers import NotPositiveDefinite, Solver
+from .optimise import Outcome, optimise
+from .parameters import Parameters, Positive
+
+_SCAN_FLOPS = 1e8
+
+
+@dataclass
+class Training:
+    """What all candidates of one fit share. `data` is on the modelled scale."""
+
+    data: Observations
+    moments: Moments
+    mean: Mean
+    excess_noise: bool
+    complex: bool
+    solver: Solver | None
+    max_steps: int
+    on_step: Callable[[], object]
+
+    def begin(self, kernel: OperatorKernel, *, scan: bool = True) -> Parameters:
+        """A model of `kernel`, started from the data."""
+        data, moments = copy.deepcopy(self.data), self.moments
+        x = data.x[data.layout.distinct]
+        noise = None
+        if self.excess_noise:
+            noise = Covariance(data.d, complex=self.complex).to(x)
+        sources = [source.module for source in data.sources]
+        unset = [
+            part.raw_lengthscale
+            for module in (kernel, *sources)
+            for part in module.modules()
+            if isinstance(part, Kernel)
+            and part.has_lengthscale
+            and is_untouched(part.raw_lengthscale)
+        ]
+        with torch.no_grad():
+            kernel = kernel.to(x).started(x, moments.covariance)
+            for module in [noise, *sources]:
+                if isinstance(module, OperatorKernel):
+                    module.started(x, 0.1 * moments.covariance)
+                elif isinstance(module, Covariance) and module.is_untouched:
+                    module.approximate(torch.diag(0.1 * moments.variances))
+        model = ExactModel(
+            data,
+            kernel,
+            mean=copy.deepcopy(self.mean),
+            likelihood=GaussianNoise(noise),
+            solver=self.solver,
+        )
+        self.cost(model)  # refuses what cannot fit before any work is done
+        parameters = Parameters(model, moments.variances, moments.counts.mean().item())
+        if noise is not None:
+            noise.approximate(0.1 * moments.covariance)
+        if scan:
+            lengths = [p for p in parameters.positives if any(p.raw is raw for raw in unset)]
+            self._scan(parameters, lengths, noise)
+        return parameters
+
+    @staticmethod
+    def cost(model: ExactModel) -> float:
+        """The operations of one step."""
+        assert model.process.data is not None
+        return model.prior.evidence(model.process.data).plan(model.solver).flops
+
+    def use(self, parameters: Parameters, rows: Tensor | None) -> None:
+        """Puts those rows of the data, or all of them, into the model."""
+        model = parameters.model
+        pairs = zip(self.data.sources, model.noise_modules, strict=True)
+        data = self.data.replace(sources=tuple(s._replace(module=m) for s, m in pairs))
+        model._set_data(data if rows is None else data.take(rows))
+        parameters.rows = self.moments.counts.mean().item() * len(model.data) / len(data)
+
+    def subset(self, parameters: Parameters, flops: float) -> Tensor | None:
+        """Rows on which a step costs about `flops`, or None if all of them cost no more."""
+        count, rows = len(self.data.layout.distinct), None
+        self.use(parameters, None)
+        while count > 100 and (excess := self.cost(parameters.model) / flops) > 1.5:
+            count = max(100, int(count * min(excess ** (-1 / 3), 0.8)))
+            rows = _spread_and_near(self.data, count)
+            self.use(parameters, rows)
+        self.use(parameters, None)
+        return rows
+
+    def run(self, parameters: Parameters, rows: Tensor | None) -> Outcome:
+        self.use(parameters, rows)
+        return optimise(parameters, self.max_steps, self.on_step)
+
+    @torch.no_grad()
+    def _scan(
+        self, parameters: Parameters, lengths: list[Positive], noise: Covariance | None
+    ) -> None:
+        """The best of a coarse grid of lengthscales and noise levels, to avoid poor optima."""
+        if not lengths:
+            return
+        self.use(parameters, self.subset(parameters, _SCAN_FLOPS))
+        logs = [length.log() for length in lengths]
+        apart = torch.linspace(-0.7, 0.7, len(lengths)) if len(lengths) > 1 else [0.0]
+        finest = -torch.tensor(float(len(self.data))).log().item() / self.data.x.shape[1]
+
+        def score(point: tuple[float, float]) -> float:
+            for length, log, offset in zip(lengths, logs, apart, strict=True):
+                length.raw.copy_(length.raw_from(log + point[0] + offset))
+            if noise is not None:
+                noise.approximate(point[1] * self.moments.covariance)
+            try:
+                return parameters.model.log_prob().item()
+            except NotPositiveDefinite:
+                return -torch.inf
+
+        shifts = [shift for shift in (1.0, 0.0, -1.0, -2.0, -3.0, -4.0, -5.0) if shift > finest - 1]
+        score(max(product(shifts, (0.2, 0.01) if noise else (0.0,)), key=score))
+        self.use(parameters, None)
+
+
+def _spread_and_near(data: Observations, count: int) -> Tensor:
+    """The rows at `count` points: half spread over the data, half in a few tight groups.
+
+    The groups show the short lengthscales that an even thinning would hide.
+    """
+    layout = data.layout
+    x = data.x[layout.distinct]
+    x = (x - x[:1]) / spread(x)
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).to(x.device)
+    chosen = torch.zeros(len(x), dtype=torch.bool, device=x.device)
+    chosen[order[: count // 2]] = True
+    for centre in order[:5]:
+        distance = (x - x[centre]).square().sum(1).masked_fill(chosen, torch.inf)
+        chosen[distance.argsort(stable=True)[: count // 10]] = True
+    return layout.rows[chosen if layout.points is None else chosen[layout.points]]
+
+
+@torch.no_grad()
+def start_mean(mean: Mean, centre: Tensor) -> None:
+    """Sets GPyTorch's constant means, if untouched, to the outputs' centre."""
+    function = mean.function
+    parts = list(function.base_means) if isinstance(function, MultitaskMean) else [function]
+    values = centre.real if len(parts) == len(centre) else centre.real.mean().expand(len(parts))
+    for part, value in zip(parts, values, strict=True):
+        if isinstance(part, ConstantMean) and is_untouched(part.raw_constant):
+            part.constant = value

@@ -1,0 +1,241 @@
+"""The base class of operator-valued kernels, and the kernels that its operations return."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..arrays import ArrayLike, as_tensor, deviations, pack, require_finite, unpack, with_precision
+from ..modules import apply_to_points
+from ..solvers.linalg import sandwich
+from ..solvers.terms import Terms
+from .base import BlockKernel, Scaling
+from .covariance import Covariance
+from .scalar import active, scalar_gram
+from .start import start_scalar
+
+
+class OperatorKernel(BlockKernel):
+    """A kernel whose value K(s, t) is a (d, d) matrix, with K(s, t) = K(t, s)*.
+
+    To write one, subclass this and define `blocks`. Kernels combine as `k1 + k2`, `2.0 * k`,
+    `k * scalar_kernel`, `k.congruence(T)` and `k.warp(module)`, sharing their parameters.
+    """
+
+    def __add__(self, other: Any) -> "OperatorKernel":
+        if not isinstance(other, OperatorKernel):
+            raise TypeError(
+                f"Cannot add {type(other).__name__} to an operator-valued kernel; give a scalar "
+                "kernel a coupling first, as in kernels.Separable(kernel, coupling)."
+            )
+        return Sum(*summands(self), *summands(other))
+
+    def __radd__(self, other: Any) -> "OperatorKernel":
+        return self if isinstance(other, int) and other == 0 else self + other  # for sum()
+
+    def __mul__(self, other: Any) -> "OperatorKernel":
+        if isinstance(other, Kernel):
+            return Modulated(self, other)
+        return Scaled(self, other) if isinstance(other, Real | Tensor) else NotImplemented
+
+    __rmul__ = __mul__
+
+    def congruence(self, transform: ArrayLike) -> "OperatorKernel":
+        """T* K(s, t) T, the kernel of T* f, for T of shape (d, e)."""
+        return Congruence(self, transform)
+
+    def warp(self, function: Callable[[Tensor], Tensor]) -> "OperatorKernel":
+        """K(g(s), g(t)). If g is an `nn.Module`, its weights train with the kernel."""
+        return Warped(self, function)
+
+    def start(self, x: Tensor, covariance: Tensor) -> "OperatorKernel":
+        """Sets, in place, the parameters that are still as constructed. `fit` calls it.
+
+        Args:
+            x: the training points, cut to `active_dims`.
+            covariance: (d, d), what K(s, s) should roughly be.
+
+        Returns:
+            The kernel to train: this one, or this one in the units of the outputs.
+        """
+        start_scalar(self, x, selected=True)
+        for child in self.children():
+            if isinstance(child, Kernel) and child.ard_num_dims in (None, x.shape[1]):
+                start_scalar(child, x)
+        couplings = [part for part in self.modules() if isinstance(part, Covariance)]
+        for coupling in couplings:
+            if coupling.is_untouched and coupling.d == len(covariance):
+                coupling.approximate(covariance / len(couplings))
+        if couplings or self.output_scaling == "none":
+            return self
+        scales = deviations(covariance)
+        if self.output_scaling == "shared":
+            scales = scales.square().mean().sqrt().expand(len(scales))
+        return InUnits(self, torch.diag(scales))
+
+    def started(self, x: Tensor, covariance: Tensor) -> "OperatorKernel":
+        """`start`, for inputs with all their columns."""
+        return self.start(*active(self, x), covariance)
+
+
+def require_scalar(kernel: Any, name: str) -> None:
+    if not isinstance(kernel, Kernel) or any(isinstance(k, BlockKernel) for k in kernel.modules()):
+        raise TypeError(
+            f"{name} must be a scalar GPyTorch kernel such as MaternKernel(), "
+            f"not {type(kernel).__name__}."
+        )
+
+
+def summands(kernel: OperatorKernel) -> list[OperatorKernel]:
+    return kernel.kernels if isinstance(kernel, Sum) and kernel.active_dims is None else [kernel]
+
+
+class Sum(OperatorKernel):
+    """K1 + K2 + ... A sum of `Separable`s is the linear model of coregionalization."""
+
+    def __init__(self, *kernels: OperatorKernel, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        for position, kernel in enumerate(kernels):
+            self.add_module(str(position), kernel)
+
+    @property
+    def kernels(self) -> list[OperatorKernel]:
+        return list(self._modules.values())
+
+    @property
+    def output_scaling(self) -> Scaling:
+        return max((k.output_scaling for k in self.kernels), key=["each", "shared", "none"].index)
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        terms = tuple(term for kernel in self.kernels for term in kernel.terms(x1, x2))
+        if len(sizes := {term.shape[1] for term in terms}) > 1:
+            raise ValueError(f"Kernels with {sorted(sizes)} outputs cannot be added.")
+        return terms
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        """Low-rank terms take successive principal components, so that they start apart."""
+        used = 0
+        for name, kernel in self._modules.items():
+            coupling = getattr(kernel, "coupling", None)
+            low_rank = isinstance(coupling, Covariance) and coupling.rank < coupling.d
+            if low_rank and coupling.is_untouched:
+                coupling.approximate(covariance, skip=used)
+                used += coupling.rank
+            self._modules[name] = kernel.started(x, covariance / len(self._modules))
+        return self
+
+
+class _Derived(OperatorKernel):
+    def __init__(self, kernel: OperatorKernel) -> None:
+        super().__init__()
+        self.kernel = kernel
+
+    @property
+    def output_scaling(self) -> Scaling:
+        return self.kernel.output_scaling
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        self.kernel = self.kernel.started(x, covariance)
+        return self
+
+
+class Scaled(_Derived):
+    """c · K, for a fixed c ≥ 0. To learn c, use `gpytorch.kernels.ScaleKernel`."""
+
+    def __init__(self, kernel: OperatorKernel, factor: ArrayLike) -> None:
+        super().__init__(kernel)
+        factor = as_tensor(factor, "factor")
+        if factor.numel() != 1 or factor.is_complex() or not 0 <= factor < torch.inf:
+            raise ValueError(f"A kernel's factor must be one number ≥ 0, not {factor.tolist()}.")
+        self.register_buffer("factor", factor.reshape(()))
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        return tuple(term.scale(self.factor.to(x1)) for term in self.kernel.terms(x1, x2))
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        return super().start(x, covariance / (self.factor.item() or 1))
+
+
+class Modulated(_Derived):
+    """k(s, t) · K(s, t), for a scalar kernel k."""
+
+    def __init__(self, kernel: OperatorKernel, scalar_kernel: Kernel) -> None:
+        super().__init__(kernel)
+        require_scalar(scalar_kernel, "A factor of an operator-valued kernel")
+        self.scalar_kernel = scalar_kernel
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        weights = scalar_gram(self.scalar_kernel, x1, x2)
+        return tuple(term.hadamard(weights) for term in self.kernel.terms(x1, x2))
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        start_scalar(self.scalar_kernel, x)
+        return super().start(x, covariance)
+
+
+class Congruence(_Derived):
+    """T* K T. If T is an `nn.Parameter`, it is learned."""
+
+    def __init__(self, kernel: OperatorKernel, transform: ArrayLike) -> None:
+        super().__init__(kernel)
+        matrix = as_tensor(transform, "transform")
+        if matrix.ndim != 2:
+            raise ValueError(f"transform must be a (d, e) matrix, not {tuple(matrix.shape)}.")
+        require_finite(matrix, "transform", "it must be finite")
+        if isinstance(matrix, torch.nn.Parameter):
+            self.raw_transform = torch.nn.Parameter(pack(matrix.detach()))
+        else:
+            self.register_buffer("raw_transform", pack(matrix))
+
+    @property
+    def transform(self) -> Tensor:
+        return unpack(self.raw_transform)
+
+    @property
+    def output_scaling(self) -> Scaling:
+        return "none"  # T says what the outputs are
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        terms, left = self.kernel.terms(x1, x2), with_precision(self.transform, x1.dtype).mH
+        if left.shape[1] != terms[0].shape[1]:
+            raise ValueError(
+                f"transform has {left.shape[1]} rows, but the kernel {terms[0].shape[1]} outputs."
+            )
+        return tuple(term.congruence(left, left) for term in terms)
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        inner = sandwich(torch.linalg.pinv(self.transform.mH), covariance)
+        return super().start(x, 0.9 * inner + 0.1 * torch.diag(deviations(inner).square()))
+
+
+class InUnits(Congruence):
+    """A kernel of unit size times the outputs' deviations, as its `output_scaling` permits."""
+
+    @property
+    def output_scaling(self) -> Scaling:
+        return self.kernel.output_scaling
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        return self
+
+
+class Warped(_Derived):
+    """K(g(s), g(t)), where g maps (n, p) to (n, p')."""
+
+    def __init__(self, kernel: OperatorKernel, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(kernel)
+        self.function = function
+
+    def features(self, x: Tensor) -> Tensor:
+        values = apply_to_points(self.function, x)
+        return values[..., None] if values.ndim < x.ndim else values
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        left = self.features(x1)
+        return self.kernel.terms(left, left if x2 is x1 else self.features(x2))
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        return super().start(self.features(x), covariance)

@@ -1,0 +1,157 @@
+"""What makes a kernel with matrix values a GPyTorch kernel."""
+
+import copy
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..arrays import ArrayLike, as_inputs, with_precision
+from ..operators import BlockOperator
+from ..solvers.linalg import slices
+from ..solvers.memory import require_memory
+from ..solvers.terms import DenseTerm, Terms, common_dtype, tensors_of, total
+from .scalar import active
+from .strategy import ExactPredictionStrategy
+
+Scaling = Literal["each", "shared", "none"]
+
+
+class OutputSpace(NamedTuple):
+    """H = R^d or C^d."""
+
+    d: int
+    complex: bool
+
+
+class BlockKernel(Kernel):
+    """Evaluation and the GPyTorch contract. `OperatorKernel` adds the algebra."""
+
+    @property
+    def output_scaling(self) -> Scaling:
+        """How `fit` may centre and scale the outputs without changing what the kernel means.
+
+        "each" output on its own, all by one "shared" offset and factor, or "none". A subclass
+        overrides it with a plain class attribute.
+        """
+        return "none"
+
+    def blocks(self, x1: ArrayLike, x2: ArrayLike) -> Tensor:
+        """K(x1[i], x2[j]) as (n, m, d, d). A subclass receives tensors (n, p) and (m, p)."""
+        if type(self).structure is BlockKernel.structure:
+            raise NotImplementedError(f"{type(self).__name__} must define blocks(x1, x2).")
+        return total(term.dense() for term in self.gram(x1, x2).terms).transpose(-3, -2)
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        """The Gram matrix as a sum of terms, for inputs (..., n, p) cut to `active_dims`.
+
+        A kernel overrides this instead of `blocks` to reach the fast solvers.
+        """
+        if x1.ndim == x2.ndim == 2:
+            return (DenseTerm(self._checked_blocks(x1, x2).transpose(1, 2)),)
+        batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+        x1, x2 = x1.expand(*batch, -1, -1), x2.expand(*batch, -1, -1)
+        if x1.shape[-2] == x2.shape[-2] == 1:  # single pairs: 32 at a time beats a call for each
+            x1, x2 = x1.flatten(end_dim=-2), x2.flatten(end_dim=-2)
+            chunks = (self._checked_blocks(x1[rows], x2[rows]) for rows in slices(len(x1), 32))
+            blocks = torch.cat([c.diagonal().movedim(-1, 0).clone() for c in chunks])[:, None, None]
+        else:
+            indices = product(*map(range, batch))
+            blocks = torch.stack([self._checked_blocks(x1[i], x2[i]) for i in indices])
+        return (DenseTerm(blocks.unflatten(0, batch).transpose(-3, -2)),)
+
+    def _checked_blocks(self, x1: Tensor, x2: Tensor) -> Tensor:
+        n, m = len(x1), len(x2)
+        if n * m > 4096:
+            block = self.blocks(x1[:1], x2[:1])
+            require_memory(
+                3 * n * m * block.numel() * block.element_size(),
+                x1.device,
+                f"The blocks of {type(self).__name__} at {n:,} by {m:,} points of x",
+                "No solver= avoids them. Use fewer points, or a Separable or Factored kernel.",
+            )
+        blocks = self.blocks(x1, x2)
+        if blocks.ndim != 4 or blocks.shape[:2] != (n, m) or blocks.shape[2] != blocks.shape[3]:
+            raise ValueError(
+                f"{type(self).__name__}.blocks must return shape ({n}, {m}, d, d) for these "
+                f"inputs, but returned {tuple(blocks.shape)}."
+            )
+        return with_precision(blocks, x1.dtype)
+
+    def terms(self, x1: Tensor, x2: Tensor) -> Terms:
+        """`structure`, for inputs with all their columns."""
+        return self.structure(*active(self, x1, x2))
+
+    def gram(self, x1: ArrayLike, x2: ArrayLike | None = None) -> BlockOperator:
+        """The lazy (nd, md) block Gram operator, point-major, real or complex."""
+        left = as_inputs(x1, "x1", batched=True)
+        right = left if x2 is None or x2 is x1 else as_inputs(x2, "x2", batched=True)
+        if left.shape[-1] != right.shape[-1]:
+            raise ValueError(f"x1 has {left.shape[-1]} columns, but x2 has {right.shape[-1]}.")
+        dtype = common_dtype([left, right])
+        return BlockOperator.of(self.terms(left.to(dtype), right.to(dtype)))
+
+    def output_space(self, x: Tensor) -> OutputSpace:
+        """H, found by evaluating the kernel at one point like those of x."""
+        return self._space(*active(self, x))
+
+    def _space(self, x: Tensor) -> OutputSpace:
+        point = x.flatten(end_dim=-2)[:1] if x.numel() else x.new_zeros(1, x.shape[-1])
+        training = {module: module.training for module in self.modules()}
+        with torch.no_grad():  # in eval mode, so that a network's running statistics stay put
+            terms = self.eval().structure(point, point)
+        for module, mode in training.items():
+            module.training = mode
+        return OutputSpace(terms[0].shape[1], common_dtype(tensors_of(terms)).is_complex)
+
+    # The GPyTorch contract. What it sees is real: a complex kernel shows R(K)/2.
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any
+    ) -> Tensor | BlockOperator:
+        if last_dim_is_batch:
+            raise NotImplementedError("An operator-valued kernel has no last_dim_is_batch form.")
+        x1, x2 = (x if x.is_floating_point() else x.to(self.dtype) for x in (x1, x2))
+        if diag:  # each point becomes a batch element, ahead of the other batch axes
+            batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], self.batch_shape)
+            x1, x2 = (x.expand(*batch, -1, -1).movedim(-2, 0)[..., None, :] for x in (x1, x2))
+        operator = BlockOperator.of(self.structure(x1, x2))
+        if operator.dtype.is_complex:
+            operator = operator.real_form() * 0.5
+        return operator.diagonal().movedim(0, -2).flatten(-2) if diag else operator
+
+    def __call__(
+        self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any
+    ) -> Any:
+        x1, x2 = (x if x is None or x.ndim > 1 else x[:, None] for x in (x1, x2))
+        return super().__call__(x1, x2, diag=diag, **params)
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        if self.active_dims is not None and x1.shape[-1] != len(self.active_dims):
+            (x1,) = active(self, x1)  # a parent kernel passes all columns
+        space = self._space(x1 if x1.is_floating_point() else x1.to(self.dtype))
+        return space.d * (2 if space.complex else 1)
+
+    def prediction_strategy(self, *args: Any) -> ExactPredictionStrategy:
+        return ExactPredictionStrategy(*args)
+
+    def named_sub_kernels(self) -> Iterator[tuple[str, Kernel]]:
+        """Direct children only: GPyTorch assigns to these names, which must not be dotted."""
+        return ((name, child) for name, child in self.named_children() if isinstance(child, Kernel))
+
+    def _with_children(self, change: Any) -> Self:
+        """Only the scalar kernels inside hold batches; couplings and networks are shared."""
+        result = copy.deepcopy(self)
+        for name, child in self.named_sub_kernels():
+            if child.batch_shape:
+                setattr(result, name, change(child))
+        return result
+
+    def __getitem__(self, index: Any) -> Self:
+        return self._with_children(lambda child: child[index]) if self.batch_shape else self
+
+    def expand_batch(self, *sizes: Any) -> Self:
+        return self._with_children(lambda child: child.expand_batch(*sizes))

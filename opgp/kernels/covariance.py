@@ -1,0 +1,106 @@
+"""A learned covariance between outputs."""
+
+import math
+
+import gpytorch
+import torch
+from torch import Tensor, nn
+
+from ..arrays import ArrayLike, as_covariance, deviations, pack, unpack, with_precision
+
+
+class Covariance(gpytorch.Module):
+    """A learned (d, d) matrix B = W W*, positive semidefinite for every raw value.
+
+    Correlations may have either sign, or any phase if `complex`. Read or assign `.matrix`.
+    W = diag(scale) · raw_factor, where the buffer `scale` holds the deviations last assigned, so
+    that an optimiser's steps mean the same in any units.
+
+    Args:
+        d: the number of outputs.
+        rank: the number of columns of W, d by default. No diagonal is added.
+        complex: whether B is complex Hermitian.
+        diagonal: whether the outputs are uncorrelated.
+    """
+
+    def __init__(
+        self, d: int, *, rank: int | None = None, complex: bool = False, diagonal: bool = False
+    ) -> None:
+        super().__init__()
+        if d < 1 or (rank is not None and not 1 <= rank <= d):
+            raise ValueError(f"Covariance needs 1 <= rank <= d, but got d={d} and rank={rank}.")
+        if diagonal and (complex or rank is not None):
+            raise ValueError("A diagonal Covariance is real and has full rank; drop the options.")
+        self.d, self.rank, self.complex, self.diagonal = d, rank or d, complex, diagonal
+        self.raw_factor = nn.Parameter(self._neutral().to(torch.get_default_dtype()))
+        self.register_buffer("scale", torch.ones(d))
+        self._assigned = False
+
+    def _neutral(self) -> Tensor:
+        """The identity; at low rank, cosines scaled to give every output unit variance."""
+        factor = torch.ones(self.d, 1) if self.diagonal else torch.eye(self.d)
+        if self.rank < self.d:
+            angles = torch.outer(torch.arange(self.d) + 0.5, torch.arange(self.rank)).double()
+            factor = nn.functional.normalize((math.pi / self.d * angles).cos()).float()
+        return pack(factor.to(torch.complex64) if self.complex else factor)
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether it is still as constructed, so that `fit` may start it from the data."""
+        neutral = self._neutral().to(self.raw_factor)
+        return (
+            self.raw_factor.requires_grad
+            and not self._assigned
+            and torch.equal(self.raw_factor, neutral)
+        )
+
+    def forward(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The matrix, formed at the precision of `dtype` so that its rank is exact there."""
+        factor = with_precision(unpack(self.raw_factor), dtype or self.scale.dtype)
+        return self._product(self.scale.to(factor.real.dtype)[:, None] * factor)
+
+    @property
+    def matrix(self) -> Tensor:
+        return self.forward()
+
+    @matrix.setter
+    def matrix(self, value: ArrayLike) -> None:
+        matrix = as_covariance(value, "matrix").detach().to(self.scale.device)
+        if len(matrix) != self.d:
+            raise ValueError(
+                f"matrix must have shape {(self.d, self.d)}, not {tuple(matrix.shape)}."
+            )
+        scale, factor = self._nearest(matrix)
+        error = (self._product(factor) - matrix / scale[:, None] / scale).abs().max()
+        if error > torch.finfo(matrix.dtype).eps ** 0.5:
+            raise ValueError(f"matrix cannot be held by {self}; change its rank or other options.")
+        self.approximate(matrix)
+
+    def _product(self, factor: Tensor) -> Tensor:
+        return torch.diag(factor[:, 0].square()) if self.diagonal else factor @ factor.mH
+
+    def _nearest(self, matrix: Tensor, skip: int = 0) -> tuple[Tensor, Tensor]:
+        scale = deviations(matrix)
+        scaled = matrix / scale[:, None] / scale
+        if self.diagonal:
+            return scale, scaled.diagonal().real.sqrt()[:, None]
+        scaled = scaled.to(scaled.dtype.to_complex()) if self.complex else scaled.real
+        values, vectors = torch.linalg.eigh(scaled)
+        factor = (vectors * values.clamp_min(0).sqrt()).flip(1).roll(-skip, 1)
+        return scale, factor[:, : self.rank]
+
+    @torch.no_grad()
+    def approximate(self, matrix: Tensor, *, skip: int = 0) -> None:
+        """Assigns the nearest matrix that it can hold.
+
+        At low rank that is the leading principal components, after the first `skip`.
+        """
+        scale, factor = self._nearest(matrix, skip)
+        self.scale.copy_(scale)
+        self.raw_factor.copy_(pack(factor))
+        self._assigned = True
+
+    def extra_repr(self) -> str:
+        options = [f"rank={self.rank}"] * (self.rank < self.d)
+        options += [f"{name}=True" for name in ("complex", "diagonal") if getattr(self, name)]
+        return ", ".join([str(self.d), *options])

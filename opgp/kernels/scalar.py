@@ -1,0 +1,124 @@
+"""Gram matrices of GPyTorch's scalar kernels.
+
+The Matérn and RBF kernels are evaluated here, with a closed-form gradient. GPyTorch's own code
+keeps a dozen n² arrays for the backward pass, and gets distances from inner products, which leaves
+an error of √ε near zero: 1e-8 on the diagonal of a Matérn-1/2 matrix.
+"""
+
+import math
+from functools import reduce
+from typing import Any
+
+import torch
+from gpytorch.kernels import (
+    AdditiveKernel,
+    Kernel,
+    MaternKernel,
+    ProductKernel,
+    RBFKernel,
+    ScaleKernel,
+)
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..solvers.memory import require_memory
+
+
+def active(kernel: Kernel, *inputs: Tensor) -> list[Tensor]:
+    """The columns that `kernel` looks at. The same tensor twice stays the same tensor."""
+    if kernel.active_dims is None:
+        return list(inputs)
+    chosen = {id(x): x.index_select(-1, kernel.active_dims.to(x.device)) for x in inputs}
+    return [chosen[id(x)] for x in inputs]
+
+
+def scalar_gram(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
+    """k(x1, x2) as a tensor (..., n, m), at the precision of the inputs."""
+    n, m = x1.shape[:-1].numel(), x2.shape[-2]
+    require_memory(
+        4 * n * m * x1.element_size(),
+        x1.device,
+        f"The kernel matrix of {n:,} by {m:,} points of x",
+        "No solver= avoids it. Use fewer points, or a kernels.Factored kernel.",
+    )
+    if type(kernel) in _EVALUATED_HERE:
+        return _evaluate(kernel, *active(kernel, x1, x2))
+    values = kernel(x1, x2).to_dense()
+    return values if values.is_complex() else values.to(x1.dtype)
+
+
+_EVALUATED_HERE = (AdditiveKernel, ProductKernel, ScaleKernel, MaternKernel, RBFKernel)
+
+
+def _evaluate(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
+    kind = type(kernel)
+    if kind is AdditiveKernel or kind is ProductKernel:
+        parts = (scalar_gram(part, x1, x2) for part in kernel.kernels)
+        return reduce(torch.add if kind is AdditiveKernel else torch.mul, parts)
+    if kind is ScaleKernel:  # it has taken over its child's active_dims
+        return _evaluate(kernel.base_kernel, x1, x2) * kernel.outputscale.to(x1)[..., None, None]
+    if kind not in _EVALUATED_HERE:
+        return kernel.forward(x1, x2).to_dense()
+    if kernel.ard_num_dims not in (None, x1.shape[-1]):
+        raise ValueError(
+            f"x has {x1.shape[-1]} columns, but the kernel has ard_num_dims={kernel.ard_num_dims}."
+        )
+    nu = kernel.nu if kind is MaternKernel else math.inf
+    scale = (1.0 if nu == math.inf else math.sqrt(2 * nu)) / kernel.lengthscale.to(x1)
+    centre = x2[..., :1, :].detach() if x2.shape[-2] else 0  # keeps the digits of Unix times
+    a = (x1 - centre) * scale
+    b = a if x2 is x1 else (x2 - centre) * scale
+    return _Stationary.apply(a, b, nu)
+
+
+def distances(a: Tensor, b: Tensor) -> Tensor:
+    """Euclidean distances from differences, so that small ones are accurate. No gradient."""
+    if not a.is_cuda:
+        return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
+    return distances_by_column(a, b)  # CUDA's cdist starts a thread block for each pair
+
+
+def distances_by_column(a: Tensor, b: Tensor) -> Tensor:
+    squares = (a[..., :, None, 0] - b[..., None, :, 0]).square_()
+    for column in range(1, a.shape[-1]):
+        difference = a[..., :, None, column] - b[..., None, :, column]
+        squares.addcmul_(difference, difference)
+    return squares.sqrt_()
+
+
+class _Stationary(torch.autograd.Function):
+    """k(r) at r = |a_i - b_j|. With w = -k'(r)/r, the gradient in a_i is Σ_j w_ij (b_j - a_i)."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, nu: float) -> Tensor:
+        # Past this distance k underflows; subnormal numbers would slow every later product.
+        far = -math.log(torch.finfo(a.dtype).tiny) / 8
+        r = distances(a, b).clamp_max_(math.sqrt(2 * far) if nu == math.inf else far)
+        ctx.factor, ctx.square = 1 / 3 if nu == 2.5 else 1.0, a is b
+        if nu == math.inf:
+            slope = value = r.square_().mul_(-0.5).exp_()
+        else:
+            slope = value = r.neg().exp_()
+        if nu == 0.5 and any(ctx.needs_input_grad):
+            slope = torch.div(value, r, out=r).nan_to_num_(posinf=0.0)
+        elif nu == 1.5:
+            value = torch.addcmul(slope, slope, r, out=r)
+        elif nu == 2.5:
+            linear = slope * r
+            value = torch.addcmul(slope.add_(linear), linear, r, value=1 / 3, out=r)
+        ctx.save_for_backward(a, b, slope)
+        return value
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, slope = ctx.saved_tensors
+        weights = upstream * slope
+        if ctx.square:  # the diagonal cancels below, but would leave its rounding error
+            weights.diagonal(dim1=-2, dim2=-1).zero_()
+
+        def pull(weights: Tensor, own: Tensor, other: Tensor) -> Tensor:
+            sums = weights @ torch.nn.functional.pad(other, (0, 1), value=1.0)
+            return ctx.factor * (sums[..., :-1] - sums[..., -1:] * own).sum_to_size(own.shape)
+
+        return pull(weights, a, b), pull(weights.mT, b, a), None

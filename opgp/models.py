@@ -1,0 +1,359 @@
+"""The GPyTorch model."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
+from torch import Tensor, nn
+
+from .arrays import ArrayLike, as_inputs, as_tensor
+from .evidence import noise_matrix
+from .kernels import Covariance
+from .leave_one_out import leave_one_out
+from .likelihood import GaussianNoise, ScalarTargets, StockNoise, TargetCovariance, VectorTargets
+from .means import MeanLike, as_mean
+from .modules import independent_copy
+from .moments import Moments
+from .observations import NoiseSource, Observations, as_variances, concatenate, observations_of
+from .prediction import Prediction
+from .process import GaussianProcess
+from .solvers import Report, Solver
+from .solvers.linalg import mm
+from .summary import describe, describe_covariance, indented, numbers
+from .transforms import LogNormalPrediction, log_of, log_variances
+
+
+class ExactModel(gpytorch.models.ExactGP):
+    """Data, a prior and learned noise. `opgp.fit` returns one; it also trains in GPyTorch's loop.
+
+    Args:
+        data: the observations.
+        kernel: shared, not copied, and not rescaled.
+        mean: as for `GaussianProcess`.
+        likelihood: an `opgp.GaussianNoise`, or GPyTorch's `MultitaskGaussianLikelihood` or
+            `GaussianLikelihood`. By default a full noise covariance is learned.
+        transform: "log" makes kernel, mean and learned noise describe log y.
+        solver: None for the cheapest exact one.
+
+    Attributes:
+        search: for a model from `fit`, what was tried and whether it converged.
+    """
+
+    def __init__(
+        self,
+        data: Observations,
+        kernel: Kernel,
+        *,
+        mean: MeanLike = None,
+        likelihood: Likelihood | None = None,
+        transform: Literal["log"] | None = None,
+        solver: Solver | None = None,
+    ) -> None:
+        if not isinstance(data, Observations):
+            raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
+        if not len(data):
+            raise ValueError("Nothing is observed: x and y have no rows.")
+        if transform not in (None, "log"):
+            raise ValueError(f'transform must be None or "log", not {transform!r}.')
+        if type(self).forward is not ExactModel.forward:
+            raise TypeError(
+                "predict would not see an overridden forward. Put a network in front of the "
+                "kernel with kernel.warp(network), and pass a mean as mean=."
+            )
+        prior = GaussianProcess(kernel, mean=mean)
+        evidence = prior.evidence(data)
+        is_complex = data.dtype.is_complex or prior.kernel.output_space(evidence.x).complex
+        if transform and is_complex:
+            raise ValueError('transform="log" needs real y and a real kernel.')
+        if likelihood is None:
+            likelihood = _default_noise(
+                log_of(data) if transform else data, evidence.dtype, is_complex
+            )
+        _check_likelihood(likelihood, data, is_complex)
+        super().__init__(data.x, data.y, likelihood)
+        self.kernel, self.mean = kernel, as_mean(prior.mean)
+        self.noise_modules = nn.ModuleList(source.module for source in data.sources)
+        self.complex, self.transform, self.solver = is_complex, transform, solver
+        self.search: Any = None
+        self._originals: tuple[nn.Module, ...] = ()  # of noise_modules, if those are copies
+        self._settled = False
+        self._set_data(data)
+
+    def _set_data(self, data: Observations) -> None:
+        self.data, self.train_inputs, self.train_targets = data, (data.x,), data.y
+        self._modelled = log_of(data) if self.transform else data
+        self._processes: tuple[tuple, GaussianProcess, GaussianProcess] | None = None
+
+    def _learned_noise(self) -> nn.Module | None:
+        if isinstance(self.likelihood, GaussianNoise):
+            return self.likelihood.covariance
+        return StockNoise(self.likelihood, torch.Size([1, *self.data.y.shape[1:]]))
+
+    def _prior_and_posterior(self) -> tuple[GaussianProcess, GaussianProcess]:
+        parts = (
+            self.kernel,
+            self.mean,
+            self.likelihood,
+            self.likelihood.noise_covar if isinstance(self.likelihood, GaussianNoise) else None,
+            self.solver,
+        )
+        if self._processes is None or self._processes[0] != parts:
+            prior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
+            data, noise = self._modelled, self._learned_noise()
+            if noise is not None:
+                data = data.replace(sources=(*data.sources, NoiseSource(noise)))
+            self._processes = parts, prior, prior.given(data, solver=self.solver)
+        return self._processes[1:]
+
+    @property
+    def prior(self) -> GaussianProcess:
+        return self._prior_and_posterior()[0]
+
+    @property
+    def process(self) -> GaussianProcess:
+        """The posterior, which shares the model's parameters. Under a transform, that of log y."""
+        return self._prior_and_posterior()[1]
+
+    @property
+    def report(self) -> Report:
+        """Which solver serves the model, and why."""
+        report = self.process.report
+        assert report is not None
+        return report
+
+    def log_prob(self) -> Tensor:
+        """The log marginal likelihood of y, in total and in the units of y."""
+        assert self.process.data is not None
+        return self._density(self.process.data)
+
+    def _density(self, data: Observations, y: ArrayLike | None = None) -> Tensor:
+        """The log density of `data`, which is on the modelled scale, or of y in its place."""
+        if y is not None and y is not self.data.y:
+            y = as_tensor(y, "y").to(data.y.device)
+            if self.complex and not y.is_complex() and y.numel() == 2 * data.y.numel():
+                y = torch.view_as_complex(y.reshape(*data.y.shape, 2))
+            if y.shape != data.y.shape:
+                raise ValueError(
+                    f"y has shape {tuple(y.shape)}; the model's has {tuple(data.y.shape)}."
+                )
+            if not torch.equal(y.isfinite(), data.y.isfinite()):
+                raise ValueError("y has other gaps than the model's data; use set_train_data.")
+            data = data.replace(y=log_of(self.data.replace(y=y)).y if self.transform else y)
+        density = self.prior.log_prob(data, solver=self.solver)
+        return density - data.y.nansum() if self.transform else density
+
+    def predict(
+        self,
+        x: ArrayLike,
+        *,
+        noisy: bool = False,
+        noise: ArrayLike | None = None,
+        directions: ArrayLike | None = None,
+    ) -> Prediction:
+        """The law of the outputs at x, in the units of y.
+
+        Args:
+            noisy: predicts new observations, by adding the learned noise.
+            noise: known variances at the new points, added as well. It implies `noisy`.
+            directions: (m, d) or (m, q, d), to predict <a, f(x)>.
+
+        For a model fresh from `fit`, results carry gradients to x alone, so they convert to NumPy
+        as they are. After `model.train()`, or through `model.process`, they reach the parameters.
+        """
+        process = self.process.as_constant() if self._settled else self.process
+        noisy = noisy or noise is not None
+        if not self.transform:
+            return process.predict(x, noisy=noisy, noise=noise, directions=directions)
+        if directions is not None:
+            raise ValueError('directions cannot be predicted under transform="log"; use .sample.')
+        if noise is not None:
+            latent = process.predict(x).mean
+            median = latent.exp().reshape(len(latent), self.data.d)
+            noise = log_variances(as_variances(noise, median > 0, latent.ndim), median)
+        return LogNormalPrediction(process.predict(x, noisy=noisy, noise=noise))
+
+    @torch.no_grad()
+    def loo(self, by: Literal["point", "entry"] = "point") -> Prediction:
+        """Each row of y, or each single value, predicted from all the others, noise included.
+
+        It takes one factorization and keeps the hyperparameters. Gaps of y are NaN in the result.
+        """
+        given = self.process.conditioning()
+        assert given is not None
+        prediction = leave_one_out(given, by)
+        return LogNormalPrediction(prediction) if self.transform else prediction
+
+    def update(
+        self,
+        x: ArrayLike | Observations,
+        y: ArrayLike | None = None,
+        *,
+        noise: ArrayLike | None = None,
+        directions: ArrayLike | None = None,
+    ) -> "ExactModel":
+        """A new model with these observations too, and a copy of the same hyperparameters."""
+        model = independent_copy(self)
+        if not isinstance(x, Observations) and (y is None or not as_tensor(y, "y").isnan().all()):
+            known = [t for t in (self.data.noise, self.data.noise_covariance) if t is not None]
+            if noise is None and any(tensor.any() for tensor in known):
+                raise ValueError(
+                    "The model's data came with known noise, so update needs noise= for the new "
+                    "values too. Pass noise=0 if they have none."
+                )
+        elif not isinstance(x, Observations):
+            return model
+        new = observations_of(x, y, noise=noise, directions=directions)
+        if new.dtype.is_complex and not self.complex:
+            raise ValueError("The new y is complex, but the model is real.")
+        if isinstance(x, Observations):
+            copies = dict(zip(self.noise_modules, model.noise_modules, strict=True))
+            copies.update(zip(self._originals, model.noise_modules, strict=False))
+            sources = tuple(NoiseSource(copies.get(m, m), rows) for m, rows in new.sources)
+        else:
+            sources = tuple(source for source in model.data.sources if source.rows is None)
+        like = (
+            self.data.x.dtype
+            if self._settled
+            else torch.promote_types(new.x.dtype, self.data.x.dtype)
+        )
+        data = concatenate([model.data, new.replace(sources=sources)]).convert(lambda t: t.to(like))
+        model.noise_modules = nn.ModuleList(source.module for source in data.sources)
+        model._set_data(data)
+        return model
+
+    # What GPyTorch calls
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        """The prior law of the training targets, with their known noise but not the learned."""
+        data = self._modelled if x is self.data.x else self._modelled.map(lambda t: t)
+        if x is not self.data.x:
+            data.x = x
+        evidence = self.prior.evidence(data)
+        mean = self.mean.at(x.to(evidence.dtype), data.d)
+        if evidence.matrices is not None:
+            mean = mm(evidence.matrices, mean[..., None])[..., 0]
+        if self.complex:
+            mean = torch.view_as_real(mean.to(mean.dtype.to_complex()).contiguous()).flatten(1)
+        covariance = TargetCovariance(
+            mean, data=data, evidence=self.prior.evidence, density=self._density
+        )
+        if data.y.ndim == 1 and not self.complex:
+            return ScalarTargets(mean[:, 0], covariance)
+        return VectorTargets(mean, covariance)
+
+    def __call__(self, x: ArrayLike) -> MultivariateNormal:
+        """In training mode `forward`; in eval mode `predict(x).distribution`."""
+        if self.training:
+            x = as_inputs(x).to(self.data.x)
+            if x.shape != self.data.x.shape or not torch.allclose(
+                x, self.data.x, rtol=1e-6, atol=0
+            ):
+                raise ValueError(
+                    "In training mode x must be the training inputs. Use model.predict(x) for "
+                    "new points, or set_train_data to change the data."
+                )
+            return self.forward(x if x.requires_grad else self.data.x)
+        law = self.predict(x).distribution
+        if self.data.is_plain_vector and not self.complex:
+            return MultivariateNormal(law.loc, law.lazy_covariance_matrix)
+        return law
+
+    def settle(self, search: Any, originals: list[nn.Module]) -> None:
+        """Marks the end of a `fit`, which trained copies of the noise modules `originals`."""
+        self.eval()
+        self.search, self._originals, self._settled = search, tuple(originals), True
+
+    def train(self, mode: bool = True) -> "ExactModel":
+        self._settled = self._settled and not mode
+        return super().train(mode)
+
+    def set_train_data(
+        self, inputs: ArrayLike | None = None, targets: ArrayLike | None = None, strict: bool = True
+    ) -> None:
+        """Replaces x, y or both. Directions and known noise stay, so must still fit."""
+        old = self.data
+        x = old.x if inputs is None else inputs[0] if isinstance(inputs, tuple) else inputs
+        covariance = old.noise_covariance
+        data = Observations(
+            x,
+            old.y if targets is None else targets,
+            directions=old.directions,
+            noise=old.noise,
+            noise_covariance=None if covariance is None else covariance.squeeze(0),
+        )
+        if strict and (data.x.shape, data.y.shape) != (old.x.shape, old.y.shape):
+            raise ValueError("The new data have another shape; pass strict=False to allow that.")
+        data.sources = old.sources
+        self._set_data(data)
+
+    def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> "ExactModel":
+        return self.update(inputs, targets, **kwargs)
+
+    def _apply(self, fn: Any) -> "ExactModel":
+        super()._apply(fn)
+        self._set_data(self.data.convert(fn))
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_processes": None}
+
+    def __deepcopy__(self, memo: dict) -> "ExactModel":
+        memo.update({id(module): module for module in self._originals})
+        result = memo[id(self)] = type(self).__new__(type(self))
+        result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return result
+
+    def _describe(self) -> Iterator[str]:
+        scale = ", modelled on the log scale" if self.transform else ""
+        yield f"ExactModel of {self.data!r}{scale}"
+        yield from describe(self.kernel)
+        yield "Mean"
+        function = self.mean.function
+        constant = numbers("constant", self.mean.constant)
+        yield from indented(
+            constant if function is None else iter([" ".join(repr(function).split())])
+        )
+        if (noise := self._learned_noise()) is not None:
+            yield "Learned noise"
+            matrix = noise_matrix(NoiseSource(noise), torch.float64, self.data.d)
+            yield from indented(describe_covariance(matrix))
+        for module in self.noise_modules:
+            yield "Noise of the observations"
+            yield from indented(describe(module))
+        if self.search is not None:
+            yield str(self.search)
+            yield str(self.report)
+
+    def __str__(self) -> str:
+        with torch.no_grad():
+            return "\n".join(self._describe())
+
+
+def _default_noise(data: Observations, dtype: torch.dtype, is_complex: bool) -> GaussianNoise:
+    """A full covariance that starts at a tenth of each output's variance."""
+    covariance = Covariance(data.d, complex=is_complex).to(data.x.device, dtype)
+    covariance.approximate(torch.diag(0.1 * Moments.of(data).variances))
+    return GaussianNoise(covariance)
+
+
+def _check_likelihood(likelihood: Likelihood, data: Observations, is_complex: bool) -> None:
+    if isinstance(likelihood, GaussianNoise):
+        return
+    if data.directions is None and not is_complex:
+        if type(likelihood) is GaussianLikelihood and data.y.ndim == 1:
+            return
+        if isinstance(likelihood, MultitaskGaussianLikelihood) and data.y.shape[1:] == (
+            likelihood.num_tasks,
+        ):
+            return
+    raise TypeError(
+        f"likelihood={type(likelihood).__name__} does not go with {data!r}. Use "
+        "opgp.GaussianNoise(opgp.Covariance(d)), or for real y without directions "
+        "MultitaskGaussianLikelihood(d) or, if y is 1-D, GaussianLikelihood(). "
+        "Known variances go in Observations(noise=...)."
+    )

@@ -1,0 +1,42 @@
+"""Calling and copying the modules that users supply."""
+
+import copy
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from .arrays import with_precision
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def apply_to_points(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function`, which maps (n, p) to (n, ...), on x of shape (..., n, p).
+
+    A module is called at the precision of its weights; the result has that of x.
+    """
+    weight = next(function.parameters(), x) if isinstance(function, nn.Module) else x
+    points = with_precision(x.flatten(end_dim=-2), weight.dtype)
+    values = function(points)
+    if not isinstance(values, Tensor) or values.shape[:1] != points.shape[:1]:
+        found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise ValueError(
+            f"{getattr(function, '__name__', type(function).__name__)} must return a tensor with "
+            f"one row for each of its {len(points)} points, but returned {found}."
+        )
+    return with_precision(values, x.dtype).unflatten(0, x.shape[:-1])
+
+
+def snapshot(module: M, *, linked: bool) -> M:
+    """A copy in eval mode that keeps today's values. If `linked`, gradients reach the original."""
+    memo = {
+        id(tensor): (tensor if linked else tensor.detach()).clone()
+        for tensor in (*module.parameters(), *module.buffers())
+    }
+    return copy.deepcopy(module, memo).eval()
+
+
+def independent_copy(module: M) -> M:
+    """A trainable copy that shares neither values nor graph with the original."""
+    return copy.deepcopy(module, {id(b): b.detach().clone() for b in module.buffers()})

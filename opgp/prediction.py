@@ -1,0 +1,115 @@
+"""The result of predicting."""
+
+from collections.abc import Callable
+from functools import cached_property
+from statistics import NormalDist
+
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal
+from torch import Tensor
+
+from .operators import BlockOperator
+from .solvers.factorization import Extent
+from .solvers.linalg import diagonal
+from .solvers.terms import DenseTerm, flatten
+
+
+class Prediction:
+    """A Gaussian law of (m, d) values. It is a snapshot: later training does not change it.
+
+    Everything but the mean is computed when first read. For a plain one-dimensional y, or one
+    direction for each point, the axes of length d are dropped from every result.
+
+    A complex prediction is circular, and its variance is E|f - mean|².
+    """
+
+    def __init__(
+        self,
+        mean: Tensor,
+        covariance: Callable[[Extent], Tensor],
+        draw: Callable[[int, torch.Generator | None], Tensor],
+        *,
+        vector: bool,
+    ) -> None:
+        """`mean` is (m, d), and `draw` returns (count, m, d) values of mean zero."""
+        self._mean, self._covariance, self._draw, self._vector = mean, covariance, draw, vector
+        self._tracked = torch.is_grad_enabled()
+
+    def _second_moments(self, extent: Extent) -> Tensor:
+        with torch.set_grad_enabled(self._tracked and torch.is_grad_enabled()):
+            values = self._covariance(extent)
+            if extent == "variance":
+                return values.real.clamp_min(0)  # rounding can leave -1e-16 at a known value
+            matrix = flatten(values) if extent == "joint" else values
+            matrix = ((matrix + matrix.mH) / 2).to(self._mean.dtype)
+            diagonal(matrix).sub_(diagonal(matrix).real.detach().clamp_max(0))
+            return matrix.view(values.shape)
+
+    def _shaped(self, values: Tensor, *output_axes: int) -> Tensor:
+        return values.squeeze(output_axes) if self._vector else values
+
+    @property
+    def mean(self) -> Tensor:
+        """(m, d)."""
+        return self._shaped(self._mean, 1)
+
+    @property
+    def median(self) -> Tensor:
+        """(m, d). It differs from the mean only under a transform."""
+        return self.mean
+
+    @property
+    def variance(self) -> Tensor:
+        """(m, d), in memory linear in m."""
+        return self._shaped(self._moment("variance"), 1)
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.variance.sqrt()
+
+    @property
+    def point_covariance(self) -> Tensor:
+        """(m, d, d): between the outputs at each point."""
+        return self._shaped(self._moment("point"), 1, 2)
+
+    @property
+    def covariance(self) -> Tensor:
+        """(m, d, m, d): between all values."""
+        return self._shaped(self._moment("joint"), 1, 3)
+
+    @cached_property
+    def _moments(self) -> dict[tuple[Extent, bool], Tensor]:
+        return {}
+
+    def _moment(self, extent: Extent) -> Tensor:
+        key = extent, self._tracked and torch.is_grad_enabled()
+        if key not in self._moments:
+            self._moments[key] = self._second_moments(extent)
+        return self._moments[key].clone()
+
+    @property
+    def distribution(self) -> MultitaskMultivariateNormal:
+        """The law for GPyTorch, point-major. If complex, that of (re, im) pairs: 2d tasks."""
+        mean, covariance = self._mean, BlockOperator.of([DenseTerm(self._moment("joint"))])
+        if mean.is_complex():
+            mean, covariance = torch.view_as_real(mean).flatten(1), covariance.real_form() * 0.5
+        return MultitaskMultivariateNormal(mean, covariance)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """Central (lower, upper) bounds for each value; if complex, for each of its two parts."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
+        width = NormalDist().inv_cdf((1 + level) / 2) * self.stddev
+        if self._mean.is_complex():
+            width = torch.complex(width, width) * 0.5**0.5
+        return self.mean - width, self.mean + width
+
+    def sample(self, count: int = 1, *, generator: torch.Generator | None = None) -> Tensor:
+        """(count, m, d): joint draws, with the whole covariance."""
+        if count < 0:
+            raise ValueError(f"count must not be negative, but is {count}.")
+        with torch.set_grad_enabled(self._tracked and torch.is_grad_enabled()):
+            return self._shaped(self._mean + self._draw(count, generator), 2)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={tuple(self.mean.shape)}, dtype={self.mean.dtype})"

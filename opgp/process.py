@@ -1,0 +1,258 @@
+"""Priors and posteriors."""
+
+import copy
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor, nn
+
+from .arrays import ArrayLike, as_inputs, as_tensor, with_precision
+from .evidence import Evidence, noise_matrix
+from .kernels import as_operator_kernel
+from .means import MeanLike, as_mean
+from .modules import snapshot
+from .observations import (
+    NoiseSource,
+    Observations,
+    as_directions,
+    as_noise_covariance,
+    as_variances,
+    concatenate,
+)
+from .posterior import Conditioning, Latent, Readout
+from .prediction import Prediction
+from .solvers import Report, Solver
+from .solvers.inverse import Inverse
+from .solvers.linalg import sandwich
+from .solvers.terms import common_dtype, tensors_of, total
+
+
+class GaussianProcess(gpytorch.Module):
+    """A process with values in H = R^d or C^d. Nothing is rescaled.
+
+    Args:
+        kernel: an operator-valued kernel, or any GPyTorch kernel.
+        mean: None for zero; a constant, () or (d,); or a function or module that maps (n, p) to
+            (n, d) or (n,).
+        complex: makes it circular complex even though the kernel is real.
+
+    It computes at the highest precision among the data and the parameters.
+    """
+
+    def __init__(self, kernel: Kernel, *, mean: MeanLike = None, complex: bool = False) -> None:
+        super().__init__()
+        self.kernel = as_operator_kernel(kernel)
+        self.mean = as_mean(mean)
+        self.complex = complex
+        self.noise_modules = nn.ModuleList()  # those of the observations, so that they train too
+        self._parts: tuple[Observations, ...] = ()
+        self._solver: Solver | None = None
+        self._linked = True
+        self._cache: dict[str, Any] = {}
+
+    @property
+    def data(self) -> Observations | None:
+        """Everything it was conditioned on."""
+        if not self._parts:
+            return None
+        if any(tensor.requires_grad for part in self._parts for tensor in part.tensors):
+            return concatenate(self._parts)
+        if "data" not in self._cache:
+            self._cache["data"] = concatenate(self._parts)
+        return self._cache["data"]
+
+    def condition(self, data: Observations, *, solver: Solver | None = None) -> "GaussianProcess":
+        """The posterior: a new process that shares this one's parameters.
+
+        Conditioning in steps equals conditioning at once. `solver` defaults to this process's.
+        """
+        posterior = self.given(data, solver=solver)
+        with torch.no_grad():
+            posterior.conditioning()  # so that errors come now
+        return posterior
+
+    def given(self, data: Observations, *, solver: Solver | None = None) -> "GaussianProcess":
+        """`condition`, with the factorization put off until it is needed."""
+        if not isinstance(data, Observations):
+            raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
+        posterior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
+        posterior._parts = (*self._parts, data) if len(data) else self._parts
+        posterior._solver = solver or self._solver
+        if (joined := posterior.data) is not None:
+            posterior.noise_modules.extend(source.module for source in joined.sources)
+        return posterior
+
+    def log_prob(self, data: Observations, *, solver: Solver | None = None) -> Tensor:
+        """The total log density of `data`, given what this process was conditioned on.
+
+        It is differentiable in the parameters, the inputs, the targets and the noise.
+        """
+        if isinstance(data, Observations) and len(data) and not self._parts:
+            return self.evidence(data).log_prob(solver)
+        after, before = self.given(data, solver=solver), self.data
+        if (joined := after.data) is None:
+            return data.x.new_zeros(())
+        assert before is not None
+        whole = self.evidence(joined).log_prob(after._solver)
+        return whole - self.evidence(before).log_prob(self._solver)
+
+    def evidence(self, data: Observations) -> Evidence:
+        """`data` under the prior."""
+        dtype = common_dtype([data.x, data.y, *self.parameters()]).to_real()
+        return Evidence(self.kernel, self.mean, data, dtype, self.complex)
+
+    @property
+    def report(self) -> Report | None:
+        """Which solver conditioned it, and why. None for a prior."""
+        with torch.no_grad():
+            given = self.conditioning()
+        return None if given is None else given.inverse.report
+
+    def predict(
+        self,
+        x: ArrayLike,
+        *,
+        noisy: bool = False,
+        noise: ArrayLike | None = None,
+        noise_covariance: ArrayLike | None = None,
+        directions: ArrayLike | None = None,
+    ) -> Prediction:
+        """The law of f(x), or of <a, f(x)> for `directions` a of shape (m, d) or (m, q, d).
+
+        Args:
+            noisy: adds the observations' `Covariance` module and noise kernel. Known noise
+                belongs to the old points and is never reused.
+            noise: known variances to add, as for `Observations`.
+            noise_covariance: a known covariance on H to add, (d, d) or (m, d, d).
+        """
+        frozen = self._frozen()
+        given = self._conditioning(frozen)
+        x = self._as_new_points(x, given)
+        kernels, on_outputs = [frozen.kernel], []
+        sources = given.evidence.data.sources if given is not None and noisy else ()
+        if any(source.rows is not None for source in sources):
+            raise ValueError(
+                "noisy=True is ambiguous, as the observations have different noise. "
+                "Pass the noise of the new points as noise= or noise_covariance=."
+            )
+        kernels += [as_operator_kernel(m) for m, _ in sources if isinstance(m, Kernel)]
+        latent = Latent(kernels, x, given)
+        m, d = len(x), latent.d
+        on_outputs += [
+            noise_matrix(source, x.dtype, d)[None]
+            for source in sources
+            if not isinstance(source.module, Kernel)
+        ]
+        if noise_covariance is not None:
+            on_outputs.append(as_noise_covariance(noise_covariance, m, d).to(x.device))
+        blocks = [with_precision(part, x.dtype).clone() for part in on_outputs]
+
+        matrices, vector = None, given is not None and given.evidence.data.is_plain_vector
+        if directions is not None:
+            directions = as_tensor(directions, "directions")
+            matrices, vector = as_directions(directions, m), directions.ndim == 2
+            if matrices.shape[-1] != d:
+                raise ValueError(f"directions have {matrices.shape[-1]} columns; H has {d}.")
+            matrices = with_precision(matrices.to(x.device), x.dtype).conj().clone()
+            blocks = [sandwich(matrices, part) for part in blocks]
+        if noise is not None:
+            every = x.new_ones(m, d if matrices is None else matrices.shape[1], dtype=torch.bool)
+            variances = as_variances(noise, every, 1 if vector else 2)
+            blocks.append(torch.diag_embed(variances.to(x.dtype)))
+
+        if given is None:
+            is_complex = self.complex or frozen.kernel.output_space(x).complex
+        else:
+            is_complex = given.weights.is_complex()
+        readout = Readout(latent, matrices, total(blocks) if blocks else None)
+        dtype = x.dtype.to_complex() if is_complex else x.dtype
+        return readout.predict(frozen.mean.at(x, d), dtype, vector=vector)
+
+    def sample(
+        self, x: ArrayLike, count: int = 1, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """(count, m, d): joint draws of f(x)."""
+        return self.predict(x).sample(count, generator=generator)
+
+    def forward(self, x: ArrayLike) -> gpytorch.distributions.MultitaskMultivariateNormal:
+        return self.predict(x).distribution
+
+    def _as_new_points(self, x: ArrayLike, given: Conditioning | None) -> Tensor:
+        points = as_inputs(x).clone()
+        if given is None:
+            return points.to(common_dtype([points, *self.parameters()]).to_real())
+        old = given.evidence.x
+        if points.shape[1] != old.shape[1]:
+            hint = " For one point, pass x[None]." if points.numel() == old.shape[1] else ""
+            raise ValueError(
+                f"x has {points.shape[1]} columns, but the observed points have {old.shape[1]}.{hint}"
+            )
+        return points.to(old)
+
+    # A prediction works on a copy of the parameters. The factorization is kept for as long as
+    # that copy and the data have the same values.
+
+    def _frozen(self) -> "GaussianProcess":
+        shell = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
+        shell.noise_modules = self.noise_modules
+        return snapshot(shell, linked=self._linked and torch.is_grad_enabled())
+
+    def as_constant(self) -> "GaussianProcess":
+        """This process, with predictions that carry no gradient to its parameters."""
+        view = copy.copy(self)
+        view._cache, view._linked = self._cache, False
+        return view
+
+    def _conditioning(self, frozen: "GaussianProcess") -> Conditioning | None:
+        if (data := self.data) is None:
+            return None
+        pairs = zip(frozen.noise_modules, data.sources, strict=True)
+        sources = tuple(NoiseSource(module, source.rows) for module, source in pairs)
+        live = {
+            k: v.clone() for k, v in vars(data).items() if isinstance(v, Tensor) and v.requires_grad
+        }
+        evidence = frozen.evidence(data.replace(sources=sources, **live))
+        # The values at a few points betray changes that no parameter shows, as in a closure.
+        x = evidence.x[:3]
+        kernels = [frozen.kernel, *(kernel for kernel, _ in evidence.noise_kernels)]
+        probes = [t for kernel in kernels for t in tensors_of(kernel.terms(x, x))]
+        state = [*frozen.parameters(), *frozen.buffers(), *live.values(), *probes, frozen.mean(x)]
+        tracked = any(tensor.requires_grad for tensor in state)
+
+        cache = self._cache.setdefault("factored", {})
+        fresh = "state" in cache and _equal(state, cache["state"])
+        if fresh and not tracked:
+            return Conditioning(evidence, cache["inverse"], cache["weights"])
+        system = evidence.system(self._solver)
+        if fresh:  # noise that needs a gradient in each row has a block for each
+            fresh = system.noise.shape == cache["inverse"].system.noise.shape
+        if not fresh:
+            cache.clear()
+        inverse = cache["inverse"].attach(system) if fresh else Inverse.of(system, self._solver)
+        weights = system.spread(inverse.solve(evidence.residual(system)))
+        cache.update(
+            state=[tensor.detach() for tensor in state],
+            inverse=inverse.attach(system.detach()),
+            weights=weights.detach(),
+        )
+        return Conditioning(evidence, inverse, weights)
+
+    def conditioning(self) -> Conditioning | None:
+        """The factored observations, at today's parameters."""
+        return self._conditioning(self._frozen())
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> "GaussianProcess":
+        self._parts, self._cache = tuple(part.convert(fn) for part in self._parts), {}
+        return super()._apply(fn, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_cache": {}}
+
+
+def _equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(
+        a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+        for a, b in zip(first, second, strict=True)
+    )

@@ -1,0 +1,54 @@
+"""Exact solvers. `solver=None` picks the cheapest; an object from here asks for one."""
+
+from .choice import Plan, Solver
+from .inverse import Report
+from .linalg import NotPositiveDefinite
+
+__all__ = [
+    "Band",
+    "Dense",
+    "Eigen",
+    "LowRankMixing",
+    "NotPositiveDefinite",
+    "PerOutput",
+    "Report",
+    "Solver",
+    "Woodbury",
+]
+
+
+class Dense(Solver):
+    """One Cholesky factorization of all observed values. It applies to everything."""
+
+    def accepts(self, plan: Plan) -> bool:
+        return plan.steps == ("dense",)
+
+
+class Eigen(Solver):
+    """An eigendecomposition of the scalar kernel, for one separable term and many outputs."""
+
+    step = "eigendecomposition"
+
+
+class Band(Solver):
+    """A reduction of the scalar kernel to a band, for one separable term and several outputs."""
+
+    step = "band"
+
+
+class PerOutput(Solver):
+    """One Cholesky factorization per output, for separable terms whose couplings commute."""
+
+    step = "Cholesky per output"
+
+
+class LowRankMixing(Solver):
+    """A projection of the data onto the joint range of low-rank couplings."""
+
+    step = "low-rank mixing"
+
+
+class Woodbury(Solver):
+    """The Woodbury identity, for kernels with factored terms."""
+
+    step = "Woodbury"

@@ -1,0 +1,83 @@
+"""What every exact solver answers."""
+
+from abc import ABC, abstractmethod
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from .linalg import cholesky, factor_logdet, identity, mm, on_rows
+from .system import System
+from .terms import FactoredTerm, Terms
+
+Extent = Literal["variance", "point", "joint"]
+"""How much of a covariance is wanted: (m, e), (m, e, e) or (m, e, m, e)."""
+
+
+def outer(left: Tensor, right: Tensor, extent: Extent) -> Tensor:
+    """The wanted part of left · right*, for sides of shape (m, e, k)."""
+    if extent == "point":
+        return mm(left, right.mH)
+    term = FactoredTerm(left, right)
+    return term.diagonal().real if extent == "variance" else term.dense()
+
+
+class Factorization(ABC):
+    """A factorization of a system C, made once and used often. Nothing here records a graph.
+
+    The constructor raises `NotPositiveDefinite` if C is singular to working precision.
+    """
+
+    system: System
+    logdet: Tensor
+
+    @abstractmethod
+    def solve(self, rhs: Tensor) -> Tensor:
+        """C⁻¹ rhs, for real or complex vectors (n, q, k)."""
+
+    @abstractmethod
+    def logdet_gradient(self) -> list[Tensor]:
+        """The gradient of log det C in `system.tensors`: C⁻¹, contracted with the structure."""
+
+    @abstractmethod
+    def inverse_blocks(self) -> Tensor:
+        """The diagonal blocks of C⁻¹, (n, q, q)."""
+
+    def explain(self, cross: Terms, extent: Extent) -> Tensor:
+        """cross A* C⁻¹ A cross*: the covariance of new values that the observations explain."""
+        m, e, _, _ = cross[0].shape
+        columns = self.system.columns(cross)
+        left, right = (
+            side.flatten(0, 1).mH.unflatten(0, (m, e)) for side in (columns, self.solve(columns))
+        )
+        return outer(left, right, extent)
+
+    def explain_cost(self, cross: Terms) -> int:
+        """How many numbers `explain` holds for each new point, which sets the size of a chunk."""
+        n, q = self.system.shape
+        return n * q * cross[0].shape[1]
+
+
+class NoiseAlone(Factorization):
+    """The block diagonal N by itself, as if G were zero. The low-rank solvers start from it."""
+
+    def __init__(self, system: System) -> None:
+        self.system = system
+        n, q = system.shape
+        noise, both = system.noise, None
+        if system.observed is not None:
+            both = system.observed[:, :, None] & system.observed[:, None, :]
+            noise = torch.where(both, noise, identity(q, noise))
+        factor = cholesky(noise)
+        self.logdet = factor_logdet(factor) * (n / len(factor))
+        inverse = torch.cholesky_inverse(factor)
+        self.inverse = inverse if both is None else inverse * both
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        return on_rows(self.inverse, rhs)
+
+    def logdet_gradient(self) -> list[Tensor]:
+        return [self.system.pool(self.inverse_blocks())]
+
+    def inverse_blocks(self) -> Tensor:
+        return self.inverse.expand(self.system.shape[0], -1, -1)

@@ -1,0 +1,184 @@
+"""A factorization as differentiable functions of its system.
+
+Gradients come from differentiating the equations, never the decomposition:
+d log det C = <C⁻¹, dC> and d(C⁻¹) = -C⁻¹ dC C⁻¹.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .choice import Solver, choose
+from .factorization import Extent, Factorization
+from .linalg import NotPositiveDefinite, jitters, mm
+from .system import System
+from .terms import Terms, flatten, rebuild, tensors_of
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a system was solved.
+
+    Attributes:
+        solver: its steps, outermost first, such as "gaps + eigendecomposition".
+        reason: why it was chosen.
+        flops: the estimated cost of a density with its gradient.
+        jitter: the fraction of each output's variance added to make the covariance invertible.
+        is_bound: whether the log density is only a bound. It is exact for every solver here.
+    """
+
+    solver: str
+    reason: str
+    flops: float
+    jitter: float = 0.0
+    is_bound: bool = False
+
+    def __str__(self) -> str:
+        jitter = f" Relative jitter {self.jitter:g} was needed." if self.jitter else ""
+        return f"Exact, by {self.solver}: {self.reason}.{jitter}"
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """C⁻¹ for a system whose tensors may require gradients."""
+
+    system: System
+    factorization: Factorization
+    report: Report
+
+    @classmethod
+    def of(cls, system: System, solver: Solver | None = None) -> "Inverse":
+        """Factors the system, with the least jitter that works."""
+        values = system.detach()
+        for jitter in jitters(system.dtype):
+            shifted = values.with_jitter(jitter) if jitter else values
+            plan, reason = choose(shifted, solver)
+            try:
+                factorization = plan.build()
+            except NotPositiveDefinite:
+                if not all(tensor.isfinite().all() for tensor in values.tensors):
+                    raise NotPositiveDefinite(
+                        "The kernel or the noise gave NaN or infinity; check their parameters."
+                    ) from None
+                continue
+            report = Report(" + ".join(plan.steps), reason, plan.flops, jitter)
+            return cls(system, factorization, report)
+        raise NotPositiveDefinite(
+            f"The covariance of the observations is not positive definite, even with a relative "
+            f"jitter of {jitter:g}. Check that the kernel is Hermitian and positive semidefinite."
+        )
+
+    def attach(self, system: System) -> "Inverse":
+        """The same factorization for a system of equal values in another graph."""
+        return replace(self, system=system)
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        """C⁻¹ rhs, for vectors (n, q, k)."""
+        return _Solve.apply(self.factorization, rhs, *self.system.tensors)
+
+    def quadratic_logdet(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
+        """y* C⁻¹ y for each of the k vectors y, and log det C."""
+        return _QuadraticLogdet.apply(self.factorization, rhs, *self.system.tensors)
+
+    def explain(self, cross: Terms, extent: Extent) -> Tensor:
+        """See `Factorization.explain`."""
+        kinds = [type(term) for term in cross]
+        tensors = *tensors_of(cross), *self.system.tensors
+        return _Explain.apply(self.factorization, kinds, extent, *tensors)
+
+
+def _remember(ctx: Any, factorization: Factorization, *inputs: Tensor) -> None:
+    ctx.factorization = factorization
+    ctx.layouts = [(tensor.shape, tensor.is_complex()) for tensor in inputs]
+
+
+def _conform(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Each gradient in the shape of its input, and real if that is."""
+    conformed: list[Tensor | None] = []
+    for gradient, (shape, is_complex) in zip(gradients, ctx.layouts, strict=True):
+        if gradient is not None:
+            gradient = gradient.to(gradient.dtype.to_complex()) if is_complex else gradient.real
+            gradient = gradient.sum_to_size(shape)
+        conformed.append(gradient)
+    return conformed
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, factorization: Factorization, rhs: Tensor, *tensors: Tensor) -> Tensor:
+        _remember(ctx, factorization, rhs, *tensors)
+        ctx.solution = factorization.solve(rhs)
+        return ctx.solution.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        back = ctx.factorization.solve(upstream)
+        gradient = [None] * (len(ctx.layouts) - 1)
+        if any(ctx.needs_input_grad[2:]):  # the Hermitian part of -back · solution*
+            left, right = torch.cat([back, ctx.solution], -1), torch.cat([ctx.solution, back], -1)
+            gradient = ctx.factorization.system.outer_gradient(-0.5 * left, right)
+        return None, *_conform(ctx, [back, *gradient])
+
+
+class _QuadraticLogdet(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, factorization: Factorization, rhs: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        _remember(ctx, factorization, rhs, *tensors)
+        ctx.solution = factorization.solve(rhs)
+        return (rhs.conj() * ctx.solution).real.sum((0, 1)), factorization.logdet.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, quadratic: Tensor, logdet: Tensor) -> tuple[Tensor | None, ...]:
+        weighted = ctx.solution * quadratic
+        gradient = ctx.factorization.system.outer_gradient(-weighted, ctx.solution)
+        if weight := logdet.item():
+            for i, part in enumerate(ctx.factorization.logdet_gradient()):
+                dtype = torch.promote_types(gradient[i].dtype, part.dtype)
+                gradient[i] = gradient[i].to(dtype).add_(part, alpha=weight)
+        return None, *_conform(ctx, [2 * weighted, *gradient])
+
+
+class _Explain(torch.autograd.Function):
+    """X* C⁻¹ X. With Z = C⁻¹ X and Hermitian upstream G, X gets 2 Z G and C gets -Z G Z*."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, factorization: Factorization, kinds: list, extent: Extent, *tensors: Tensor
+    ) -> Tensor:
+        _remember(ctx, factorization, *tensors)
+        cross = rebuild(kinds, [tensor.detach() for tensor in tensors])
+        ctx.cross, ctx.extent = cross, extent
+        return factorization.explain(cross, extent)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        system = ctx.factorization.system
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors_of(ctx.cross)]
+        with torch.enable_grad():
+            columns = system.columns(rebuild(map(type, ctx.cross), leaves))
+        solved = ctx.factorization.solve(columns.detach())
+        flat = solved.flatten(0, 1)
+        if ctx.extent == "variance":
+            weighted = flat * upstream.flatten()
+        elif ctx.extent == "point":
+            by_point = flat.unflatten(1, upstream.shape[:2]).transpose(0, 1)
+            weighted = mm(by_point, (upstream + upstream.mH) / 2).transpose(0, 1)
+        else:
+            weighted = mm(flat, (flatten(upstream) + flatten(upstream).mH) / 2)
+        weighted = weighted.reshape(solved.shape)
+        pull = 2 * (weighted if columns.is_complex() else weighted.real)
+        gradient: list[Tensor | None] = list(torch.autograd.grad(columns, leaves, pull))
+        if any(ctx.needs_input_grad[3 + len(leaves) :]):
+            gradient += system.outer_gradient(-weighted, solved)
+        else:
+            gradient += [None] * len(system.tensors)
+        return None, None, None, *_conform(ctx, gradient)

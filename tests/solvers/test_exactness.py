@@ -1,0 +1,132 @@
+"""Every solver, on every kernel and kind of data, against the dense reference."""
+
+import random
+
+import pytest
+import torch
+
+import opgp
+from opgp import solvers
+from opgp.solvers.choice import plans
+from tests.catalogue import DATA, KERNELS, normal, points, problem
+from tests.reference import assert_close, assert_same_gradients
+
+COMPLEX = pytest.mark.parametrize("complex", [False, True], ids=["real", "complex"])
+
+
+class Exactly(solvers.Solver):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def accepts(self, plan):
+        return plan.steps == self.steps
+
+
+def every_solver(case):
+    system = case.prior.evidence(case.data).system().detach()
+    return [Exactly(plan.steps) for plan in plans(system)]
+
+
+def check(case, solver, gradients=True):
+    x = points(4).requires_grad_()
+    density, (mean, covariance) = case.dense.log_prob(), case.dense.predict(x)
+    log_prob = case.prior.log_prob(case.data, solver=solver)
+    assert_close(log_prob, density)
+    assert_same_gradients(log_prob, density, case.leaves)
+
+    posterior = case.prior.condition(case.data, solver=solver)
+    assert posterior.report.jitter == 0
+    prediction = posterior.predict(x)
+    blocks = covariance.diagonal(dim1=0, dim2=2).movedim(-1, 0)
+    for actual, expected in [
+        (prediction.mean, mean),
+        (prediction.covariance, covariance),
+        (prediction.point_covariance, blocks),
+        (prediction.variance, blocks.diagonal(dim1=1, dim2=2).real),
+    ]:
+        actual = actual.reshape(expected.shape)
+        assert_close(actual, expected)
+        if gradients:
+            weights = normal(*expected.shape, complex=expected.is_complex())
+            totals = ((weights * value).real.sum() for value in (actual, expected))
+            assert_same_gradients(*totals, [x, *case.leaves])
+
+    inverse = posterior.conditioning().inverse
+    n, q = inverse.system.shape
+    units = inverse.system.mask(torch.eye(n * q, dtype=torch.float64).view(n, q, -1))
+    whole = inverse.solve(units).view(n, q, n, q).diagonal(dim1=0, dim2=2).movedim(-1, 0)
+    assert_close(inverse.factorization.inverse_blocks(), whole)
+    return posterior.report.solver
+
+
+@COMPLEX
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_solver_matches_the_reference(kernel, data, complex):
+    case = problem(kernel, data, n=37 if data in ("complete", "few gaps") else 12, complex=complex)
+    for solver in every_solver(case):
+        assert check(case, solver) == " + ".join(solver.steps)
+
+
+@COMPLEX
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("kernel", ["separable", "factored"])
+def test_gradients_reach_inputs_directions_and_known_noise(kernel, data, complex):
+    case = problem(kernel, data, n=10, complex=complex, inputs=True)
+    if data == "noise by row":  # a covariance varies only among Hermitian matrices
+        case.leaves[-1].register_hook(lambda gradient: (gradient + gradient.mH) / 2)
+    check(case, None)
+
+
+@COMPLEX
+@pytest.mark.parametrize(
+    ("kernel", "data", "solver"),
+    [
+        ("separable", "complete", solvers.Eigen()),
+        ("separable", "complete", solvers.Band()),
+        ("complex base", "complete", solvers.Band()),
+        ("separable", "complete", solvers.PerOutput()),
+        ("separable", "gaps", solvers.Eigen()),
+        ("repeated eigenvalues", "gaps", solvers.Eigen()),
+        ("low-rank mixing", "few gaps", solvers.LowRankMixing()),
+        ("factored", "known variances", solvers.Woodbury()),
+        ("coregionalization", "few gaps", solvers.Dense()),
+    ],
+    ids=str,
+)
+def test_above_800_rows(kernel, data, solver, complex):
+    check(problem(kernel, data, n=301, complex=complex), solver, gradients=False)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_problems(seed):
+    torch.manual_seed(seed)
+    pick = random.Random(seed).choice
+    sizes = {"n": pick([1, 2, 3, 9, 33, 65]), "d": pick([1, 2, 5]), "complex": pick([False, True])}
+    case = problem(pick(list(KERNELS)), pick(list(DATA)), **sizes)
+    for solver in every_solver(case):
+        check(case, solver, gradients=False)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "data", "n", "d", "expected"),
+    [
+        ("separable", "complete", 600, 2, "Cholesky per output"),
+        ("separable", "complete", 1500, 8, "band"),
+        ("separable", "complete", 300, 60, "eigendecomposition"),
+        ("separable", "gaps", 300, 8, "gaps + eigendecomposition"),
+        ("separable", "long format", 300, 8, "gaps + eigendecomposition"),
+        ("separable", "mostly gaps", 300, 8, "dense"),
+        ("separable", "replicates", 1000, 8, "pooled points + eigendecomposition"),
+        ("separable", "many directions", 200, 4, "pooled points + dense"),
+        ("shared coupling", "complete", 300, 4, "Cholesky per output"),
+        ("low-rank mixing", "complete", 300, 8, "low-rank mixing + dense"),
+        ("factored", "gaps", 300, 4, "Woodbury"),
+        ("coregionalization", "complete", 100, 3, "dense"),
+    ],
+)
+def test_structure_is_found(kernel, data, n, d, expected):
+    prior = opgp.GaussianProcess(KERNELS[kernel](d, False)[0])
+    given = {"x": points(n), "y": normal(n, d), **DATA[data](n, d, False)}
+    data = opgp.Observations(**given, noise_covariance=opgp.Covariance(d))
+    assert prior.condition(data).report.solver == expected
