@@ -66,16 +66,12 @@ def run(name, folder):
     started = time.perf_counter()
     model = opgp.fit(split.x, np.where(split.hidden, np.nan, split.y), transform=transform)
     seconds = time.perf_counter() - started
-    filled = model.predict(split.x, noisy=True)
-    lower, upper = (bound.numpy() for bound in filled.interval(0.95))
-    return model, {
-        "data": name,
-        "metric": split.metric,
-        "error": error(split, filled.median.numpy()),
-        "coverage": ((lower <= split.y) & (split.y <= upper))[split.hidden].mean(),
-        "seconds": seconds,
-        "kernel": model.search.chosen,
-    }
+    row = {"data": name, "metric": split.metric}
+    for way, law in {"predict": model.predict(split.x, noisy=True), "fill": model.fill()}.items():
+        lower, upper = (bound.numpy() for bound in law.interval(0.95))
+        row[way] = error(split, law.median.numpy())
+        row[f"{way} coverage"] = ((lower <= split.y) & (split.y <= upper))[split.hidden].mean()
+    return model, {**row, "seconds": seconds, "kernel": model.search.chosen}
 
 
 def main():

@@ -19,7 +19,7 @@ from .solvers.inverse import Inverse
 from .solvers.linalg import diagonal, mm, sandwich
 from .solvers.memory import SMALL
 from .solvers.system import System
-from .solvers.terms import DenseTerm, SeparableTerm, Terms, total
+from .solvers.terms import DenseTerm, SeparableTerm, Term, Terms, total
 
 COMPLEX_MISMATCH = (
     "y, directions, mean or noise is complex, but the process is real. "
@@ -90,13 +90,14 @@ class Evidence:
         folded = layout.folded(matrices)
         return System(
             tuple(fold(term, folded, folded) for term in terms),
-            self._noise(),
+            self.noise(),
             layout.points if layout.cells is None else None,
             matrices[layout.rows] if matrices is not None and layout.directions == "rows" else None,
             layout.observed,
         )
 
-    def _noise(self) -> Tensor:
+    def noise(self) -> Tensor:
+        """The noise blocks of the system."""
         data, layout = self.data, self.data.layout
         on_outputs = [] if data.noise_covariance is None else [data.noise_covariance]
         for source in data.sources:
@@ -124,7 +125,8 @@ class Evidence:
     @torch.no_grad()
     def plan(self, solver: Solver | None = None) -> Plan:
         """The solver and its cost, from the kernel at two points. Raises if memory is short."""
-        u, terms = len(self.x), []
+        u = len(self.x)
+        terms: list[Term] = []
         for term in self._terms(slice(2)):
             if isinstance(term, SeparableTerm):
                 terms.append(replace(term, kernel=term.kernel[:1, :1].expand(u, u)))

@@ -65,8 +65,10 @@ class Layout:
                 if grid.sum() == len(rows):
                     mask = None if grid.all() else grid
                     return cls(rows, distinct, place, cells, mask, "none", d)
-        if kind != "rows" and not observed.all() and len(distinct) * d > 2 * len(rows):
-            distinct, points = rows, None  # a few repeats are not worth the Kronecker structure
+        # Pooling a few repeats saves little, and with gaps it loses the Kronecker structure.
+        worthwhile = 0.8 * len(rows) if observed.all() else 2 * len(rows) / d
+        if kind != "rows" and len(distinct) > worthwhile:
+            distinct, points = rows, None
         return cls(rows, distinct, points, None, None if observed.all() else observed, kind, d)
 
     @classmethod

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import gpytorch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .arrays import ArrayLike, as_tensor, pack, require_finite, unpack, with_precision
 from .modules import apply_to_points
@@ -15,7 +15,7 @@ MeanLike = Callable[[Tensor], Tensor] | ArrayLike | None
 class Mean(gpytorch.means.Mean):
     """Any `MeanLike`, as a module. A function that is a module shares its parameters."""
 
-    def __init__(self, mean: MeanLike) -> None:
+    def __init__(self, mean: MeanLike, *, learned: bool = False) -> None:
         super().__init__()
         self.function = mean if callable(mean) else None
         constant = as_tensor(0.0 if mean is None or callable(mean) else mean, "mean")
@@ -25,7 +25,10 @@ class Mean(gpytorch.means.Mean):
                 "pass a function of x for one that varies."
             )
         require_finite(constant, "mean", "it must be finite")
-        self.register_buffer("raw_constant", pack(constant))
+        if learned:
+            self.raw_constant = nn.Parameter(pack(constant))
+        else:
+            self.register_buffer("raw_constant", pack(constant))
 
     @property
     def constant(self) -> Tensor:

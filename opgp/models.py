@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from .arrays import ArrayLike, as_inputs, as_tensor
 from .evidence import noise_matrix
+from .held_out import fill_gaps, leave_one_out
 from .kernels import Covariance
-from .leave_one_out import leave_one_out
 from .likelihood import GaussianNoise, ScalarTargets, StockNoise, TargetCovariance, VectorTargets
 from .means import MeanLike, as_mean
 from .modules import independent_copy
@@ -165,8 +165,7 @@ class ExactModel(gpytorch.models.ExactGP):
         For a model fresh from `fit`, results carry gradients to x alone, so they convert to NumPy
         as they are. After `model.train()`, or through `model.process`, they reach the parameters.
         """
-        process = self.process.as_constant() if self._settled else self.process
-        noisy = noisy or noise is not None
+        process, noisy = self._predictor, noisy or noise is not None
         if not self.transform:
             return process.predict(x, noisy=noisy, noise=noise, directions=directions)
         if directions is not None:
@@ -176,6 +175,20 @@ class ExactModel(gpytorch.models.ExactGP):
             median = latent.exp().reshape(len(latent), self.data.d)
             noise = log_variances(as_variances(noise, median > 0, latent.ndim), median)
         return LogNormalPrediction(process.predict(x, noisy=noisy, noise=noise))
+
+    @property
+    def _predictor(self) -> GaussianProcess:
+        return self.process.as_constant() if self._settled else self.process
+
+    def fill(self) -> Prediction:
+        """The table y with its gaps predicted; observed values are themselves, with variance 0.
+
+        Unlike `predict(x, noisy=True)`, which is about new rows, it also uses what the rest of a
+        row reveals about the noise that the row shares.
+        """
+        assert self.process.data is not None
+        prediction = fill_gaps(self._predictor, self.prior.evidence(self.process.data))
+        return LogNormalPrediction(prediction) if self.transform else prediction
 
     @torch.no_grad()
     def loo(self, by: Literal["point", "entry"] = "point") -> Prediction:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -84,7 +84,7 @@ class Observations:
         if len(devices) > 1:
             raise ValueError(f"The observations lie on several devices: {devices}.")
         for device in devices:  # lists and NumPy arrays follow the tensors
-            vars(self).update(vars(self.map(lambda tensor, to=device: tensor.to(to))))
+            vars(self).update(vars(self.map(partial(Tensor.to, device=device))))
 
     _FIELDS = ("x", "y", "directions", "noise", "noise_covariance")
 

@@ -111,5 +111,9 @@ class Prediction:
         with torch.set_grad_enabled(self._tracked and torch.is_grad_enabled()):
             return self._shaped(self._mean + self._draw(count, generator), 2)
 
+    def shifted(self, offset: Tensor, *, vector: bool) -> "Prediction":
+        """The law of these values plus a constant (m, d)."""
+        return Prediction(self._mean + offset, self._covariance, self._draw, vector=vector)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={tuple(self.mean.shape)}, dtype={self.mean.dtype})"

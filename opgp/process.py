@@ -187,7 +187,7 @@ class GaussianProcess(gpytorch.Module):
         if points.shape[1] != old.shape[1]:
             hint = " For one point, pass x[None]." if points.numel() == old.shape[1] else ""
             raise ValueError(
-                f"x has {points.shape[1]} columns, but the observed points have {old.shape[1]}.{hint}"
+                f"x has {points.shape[1]} columns, but the data have {old.shape[1]}.{hint}"
             )
         return points.to(old)
 
@@ -253,6 +253,7 @@ class GaussianProcess(gpytorch.Module):
 
 def _equal(first: list[Tensor], second: list[Tensor]) -> bool:
     return len(first) == len(second) and all(
-        a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+        (a.dtype, a.device, a.shape) == (b.dtype, b.device, b.shape)
+        and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
         for a, b in zip(first, second, strict=True)
     )

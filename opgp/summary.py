@@ -1,6 +1,7 @@
 """What a model learned, as text in the user's units."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel
@@ -13,12 +14,12 @@ from .kernels import Covariance, Separable, Sum
 def numbers(label: str, values: Tensor, style: str = ".4g") -> Iterator[str]:
     """A labelled vector or matrix. Long axes are shortened."""
 
-    def show(value: complex) -> str:
+    def show(value: Any) -> str:
         return format(value, style)
 
     text = np.array2string(
         values.detach().cpu().squeeze().numpy(),
-        formatter={"all": show},  # type: ignore[typeddict-item]
+        formatter={"all": show},
         threshold=200,
         max_line_width=110,
     )

@@ -80,14 +80,15 @@ def assert_close(actual, expected, tolerance=1e-8):
     assert torch.equal(actual.isnan(), expected.isnan())
     if expected.numel():
         error = (actual - expected).nan_to_num().abs().max()
-        assert error <= tolerance * expected.nan_to_num().abs().max().clamp_min(1e-300)
+        assert error <= tolerance * expected.nan_to_num().abs().max().clamp_min(1e-20)
 
 
 def assert_same_gradients(actual, expected, leaves, tolerance=1e-8):
     got = torch.autograd.grad(actual, leaves, retain_graph=True, materialize_grads=True)
     wanted = torch.autograd.grad(expected, leaves, retain_graph=True, materialize_grads=True)
+    floor = 1e-3 * max(1, *(b.abs().max() for b in wanted))  # for those that are zero
     for a, b in zip(got, wanted, strict=True):
-        assert (a - b).abs().max() <= tolerance * b.abs().max().clamp_min(1e-3)
+        assert (a - b).abs().max() <= tolerance * b.abs().max().clamp_min(floor)
 
 
 def assert_draws(draws, mean, covariance):

@@ -3,7 +3,7 @@
 For one separable term, in the basis where B = diag(μ) and Σ = diag(ν), the Fisher information of
 a relative change in B_jk is Σ_i a_ij a_ik, where a_ij = λ_i μ_j / (λ_i μ_j + ν_j) is the share of
 signal in eigendirection i of K; for Σ_jk, put 1 - a. Any other model is treated as if it were the
-nearest such term. A poor guess costs steps, never accuracy.
+nearest such term, and K is judged from a few points. A poor guess costs steps, never accuracy.
 """
 
 from collections.abc import Callable
@@ -13,14 +13,12 @@ import torch
 from torch import Tensor
 
 from ..arrays import deviations, pack, unpack
-from ..solvers.linalg import half_solve, identity, mm, sandwich, semidefinite_root
+from ..solvers.linalg import half_solve, identity, mm, semidefinite_root
 from ..solvers.terms import SeparableTerm, total
 from .parameters import Coupling, Parameters, Positive
 
-_PROBE = 200  # points from which the spectrum of K is judged
 
-
-class Chart(NamedTuple):
+class _Chart(NamedTuple):
     """A raw parameter is `place(scale * u)`, at u = 0 as it is now, for |scale * u| <= reach."""
 
     place: Callable[[Tensor], Tensor]
@@ -28,79 +26,143 @@ class Chart(NamedTuple):
     reach: Tensor
 
 
-class _Picture(NamedTuple):
-    spectrum: Tensor  # of K, scaled to unit diagonal, at the probe points
-    weight: float  # rows of data for each probe point
-    signal: Tensor  # (d, d), at a point
-    noise: Tensor
+class Atlas:
+    """Maps a vector u, within `limit` of zero, to values of all raw parameters."""
+
+    @torch.no_grad()
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters, picture = parameters, _Picture(parameters)
+        self.logs = [positive.log() for positive in parameters.positives]
+        self.mixing, self.carry = picture.whiten(parameters.positives)
+        self.charts = [_coupling_chart(coupling, picture) for coupling in parameters.couplings]
+        self.charts += [_free_chart(raw, parameters, picture) for raw in parameters.free]
+        nothing = self.carry[:0]
+        self.scale = torch.cat([nothing, *(chart.scale.flatten() for chart in self.charts)])
+        reach = torch.cat([nothing, *(chart.reach.flatten() for chart in self.charts)])
+        self.movable = self.scale > 0
+        widest = self.mixing.square().sum(0).sqrt()
+        self.limit = torch.cat([3 / widest, (reach / self.scale)[self.movable]])
+
+    def __call__(self, u: Tensor) -> list[Tensor]:
+        count = len(self.mixing)
+        change = self.mixing @ u[:count]
+        changes = change.split([log.numel() for log in self.logs])
+        values = [
+            Positive.raw_from(log + part.view(log.shape))
+            for log, part in zip(self.logs, changes, strict=True)
+        ]
+        step = torch.zeros_like(self.scale).masked_scatter(self.movable, u[count:]) * self.scale
+        steps = step.split([chart.scale.numel() for chart in self.charts])
+        values += [c.place(s.view(c.scale.shape)) for c, s in zip(self.charts, steps, strict=True)]
+        # A longer lengthscale wants a larger amplitude; moving both follows that ridge.
+        gain = (self.carry @ change / 2).exp()
+        for i, coupling in enumerate(self.parameters.couplings, len(self.logs)):
+            values[i] = values[i] if coupling.is_noise else values[i] * gain
+        return values
 
 
-@torch.no_grad()
-def charts(parameters: Parameters) -> list[Chart]:
-    """One for each of `parameters.raw`."""
-    picture = _picture(parameters)
-    _, shares = _shares(picture.signal, picture.noise, picture.spectrum, is_noise=False)
-    informative = picture.weight * shares.square().sum().item()
-    result = [_positive_chart(positive, informative) for positive in parameters.positives]
-    result += [_coupling_chart(coupling, picture) for coupling in parameters.couplings]
-    for raw in parameters.free:
-        size = raw.abs().mean().clamp_min(1).expand(raw.shape)
-        result.append(Chart(raw.clone().add, size / (1 + informative) ** 0.5, 10 * size))
-    return result
+class _Picture:
+    """The nearest model K ⊗ signal + I ⊗ noise, with K of unit diagonal at a few points."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters, model = parameters, parameters.model
+        x = model.prior.evidence(model.data).x
+        count = min(len(x), max(100, min(len(x) // 4, 500)))
+        self.x = x[torch.linspace(0, len(x) - 1, count, device=x.device).long()]
+        self.weight = parameters.rows / count  # rows of data for each point here
+        terms = model.prior.kernel.terms(self.x[:1], self.x[:1])
+        self.signal = total(term.dense()[0, :, 0] for term in terms)
+        learned = [c.module.matrix for c in parameters.couplings if c.is_noise]
+        self.noise = total(learned or [torch.diag(0.01 * parameters.variances)])
+        self.kernel = self._scalar_kernel()
+        self.level = self.kernel.diagonal().real.mean()
+        spectrum, self.vectors = torch.linalg.eigh(self.kernel / self.level)
+        self.spectrum = spectrum.clamp_min(1e-12)
+        self.signal_shares = self.shares(self.signal, self.noise, is_noise=False)[1]
+        self.informative = self.weight * self.signal_shares.square().sum().item()
+
+    def _scalar_kernel(self) -> Tensor:
+        kernel = 1e-12 * identity(len(self.x), self.x)
+        for term in self.parameters.model.prior.kernel.terms(self.x, self.x):
+            if isinstance(term, SeparableTerm):
+                size = (term.coupling.diagonal().real / self.parameters.variances).mean()
+                kernel = kernel + size * term.kernel
+        return kernel
+
+    def shares(self, own: Tensor, rest: Tensor, *, is_noise: bool) -> tuple[Tensor, Tensor]:
+        """A root of `own` with independent columns, strongest first, and their a_ij."""
+        root = semidefinite_root(own)
+        whiten = semidefinite_root(rest + torch.diag(1e-9 * deviations(rest + own).square()))
+        _, singular, rotation = torch.linalg.svd(half_solve(whiten, root))
+        ratios = singular.square() * self.spectrum[:, None] ** (-1 if is_noise else 1)
+        return mm(root, rotation.mH), ratios / (1 + ratios)
+
+    def whiten(self, positives: list[Positive]) -> tuple[Tensor, Tensor]:
+        """F^-½ for the logarithms of `positives`, and the change of amplitude that each wants.
+
+        F_ab = ½ Σ_j tr(P_j ∂_a K P_j ∂_b K) μ_j², with ∂K from finite differences.
+        """
+        gains = self.signal_shares / self.spectrum[:, None]
+        weights = (self.weight / 2 * gains @ gains.T).sqrt()
+        slopes, step = [torch.diag(self.spectrum)], torch.finfo(self.x.dtype).eps ** 0.4
+        for positive in positives:
+            before, log = positive.raw.clone(), positive.log()
+            for unit in identity(log.numel(), log):
+                positive.raw.copy_(positive.raw_from(log + step * unit.view(log.shape)))
+                slope = (self._scalar_kernel() - self.kernel) / (step * self.level)
+                slopes.append(mm(mm(self.vectors.mH, slope), self.vectors))
+            positive.raw.copy_(before)
+        flat = (torch.stack(slopes) * weights).flatten(1)
+        fisher = (flat @ flat.mH).real
+        carry = -fisher[0, 1:] / (fisher[0, 0] + 1)
+        if all(coupling.is_noise for coupling in self.parameters.couplings):
+            carry = torch.zeros_like(carry)
+        rest = fisher[1:, 1:] + torch.outer(carry, fisher[0, 1:])
+        # A parameter that this picture cannot see is given an average share of the information.
+        unseen = (fisher.diagonal()[1:] == 0) * self.informative / max(len(rest), 1)
+        values, vectors = torch.linalg.eigh(rest + torch.diag(unseen))
+        return (vectors * (values.abs() + 1).rsqrt()) @ vectors.T, carry
 
 
-def _picture(parameters: Parameters) -> _Picture:
-    model = parameters.model
-    x = model.prior.evidence(model.data).x
-    x = x[torch.linspace(0, len(x) - 1, min(len(x), _PROBE), device=x.device).long()]
-    terms = model.prior.kernel.terms(x, x)
-    signal = total(term.select(slice(1), slice(1)).dense()[0, :, 0] for term in terms)
-    scales = parameters.variances
-    kernels = [
-        term.kernel * (term.coupling.diagonal().real / scales).mean()
-        for term in terms
-        if isinstance(term, SeparableTerm)
-    ]
-    spectrum = torch.linalg.eigvalsh(total(kernels)).clamp_min(0) if kernels else x.new_ones(len(x))
-    noise = torch.diag(
-        1e-6 * scales if any(c.is_noise for c in parameters.couplings) else 0.01 * scales
-    )
-    noise = total([noise, *(c.module.matrix for c in parameters.couplings if c.is_noise)])
-    return _Picture(
-        spectrum / spectrum.mean().clamp_min(1e-300), parameters.rows / len(x), signal, noise
-    )
+def _free_chart(raw: Tensor, parameters: Parameters, picture: _Picture) -> _Chart:
+    start, mean = raw.clone(), parameters.model.mean
+    if raw is mean.raw_constant:  # it is known about as well as the average of the data
+        overlap = picture.kernel.mean().abs() / picture.level
+        root = semidefinite_root(overlap * picture.signal + picture.noise / parameters.rows)
+        root = root if raw.shape[-1] == 2 else root.real
+
+        def place(step: Tensor) -> Tensor:
+            if raw.ndim == 1:
+                return start + step * root.diagonal().real.mean()
+            return start + pack(mm(root, unpack(step)[:, None])[:, 0])
+
+        return _Chart(place, torch.full_like(raw, 0.7), torch.full_like(raw, 100.0))
+    size = raw.abs().mean().clamp_min(1)
+    if any(raw is weight for weight in mean.parameters()):
+        size = parameters.variances.mean().sqrt()
+    size = size.expand(raw.shape)
+    return _Chart(start.add, size / (1 + picture.informative) ** 0.5, 10 * size)
 
 
-def _shares(own: Tensor, rest: Tensor, spectrum: Tensor, is_noise: bool) -> tuple[Tensor, Tensor]:
-    """A root of `own` whose columns are independent directions, strongest first, and their a_ij."""
-    root = semidefinite_root(own)
-    whiten = semidefinite_root(rest + torch.diag(1e-9 * deviations(rest + own).square()))
-    _, singular, rotation = torch.linalg.svd(half_solve(whiten, root))
-    ratios = singular.square()
-    ratios = ratios / spectrum[:, None].clamp_min(1e-12) if is_noise else ratios * spectrum[:, None]
-    return mm(root, rotation.mH), ratios / (1 + ratios)
-
-
-def _positive_chart(positive: Positive, informative: float) -> Chart:
-    log = positive.log()
-    scale = torch.full_like(log, (1 + informative / log.numel()) ** -0.5)
-    return Chart(lambda step: positive.raw_from(log + step), scale, torch.full_like(log, 2.0))
-
-
-def _coupling_chart(coupling: Coupling, picture: _Picture) -> Chart:
+def _coupling_chart(coupling: Coupling, picture: _Picture) -> _Chart:
     module, raw = coupling.module, coupling.module.raw_factor.clone()
     matrix = module.matrix
     rest = picture.signal if coupling.is_noise else picture.noise
     if rest.shape != matrix.shape:  # a congruence stands between them
         rest = 0.1 * matrix
-    root, shares = _shares(matrix, rest, picture.spectrum, coupling.is_noise)
+    root, shares = picture.shares(matrix, rest, is_noise=coupling.is_noise)
     information = picture.weight * shares.T @ shares
-    if module.diagonal or module.rank < module.d:
+    if coupling.centre is not None:
+        information = information + coupling.shrinkage(picture.parameters.rows) * (
+            not picture.parameters.hold_correlations
+        )
+    if module.diagonal or picture.parameters.hold_correlations:
+        scale = (1 + 2 * information.diagonal().mean()).rsqrt().expand(module.d, 1, 1)
+        return _Chart(lambda step: raw * step.exp(), scale, torch.full_like(scale, 2.0))
+    if module.rank < module.d:
         scale = torch.full_like(raw, (1 + information.max().item()) ** -0.5)
-        if module.diagonal:
-            return Chart(lambda step: raw * step.exp(), scale, torch.full_like(raw, 2.0))
         size = raw.square().mean().sqrt()
-        return Chart(raw.add, scale * size, torch.full_like(raw, 3.0) * size)
+        return _Chart(raw.add, scale * size, torch.full_like(raw, 3.0) * size)
 
     # The factor becomes root · (I + X), X lower triangular, with the exponential on its diagonal.
     root = root / module.scale[:, None]
@@ -113,4 +175,4 @@ def _coupling_chart(coupling: Coupling, picture: _Picture) -> Chart:
         change = unpack(step)
         return pack(mm(root, change.tril(-1) + torch.diag(change.diagonal().real.exp())))
 
-    return Chart(place, scale, (20 - 18 * unit)[..., None].expand(scale.shape))
+    return _Chart(place, scale, (20 - 18 * unit)[..., None].expand(scale.shape))

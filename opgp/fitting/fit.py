@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from ..arrays import ArrayLike, first_index
 from ..kernels import Covariance, Separable, as_operator_kernel
+from ..kernels.base import Scaling
 from ..kernels.stock import is_scalar
 from ..means import Mean, MeanLike, as_mean
 from ..models import ExactModel
@@ -47,8 +48,8 @@ def fit(
         y: (n, d) or (n,), real or complex. NaN means not observed.
         kernel: a copy is trained, starting from any value that was set and from the data for the
             rest. A scalar kernel gets a learned coupling. By default a few are compared.
-        mean: a constant, function or module; a module is copied and trained. By default the
-            average of y, if the kernel's `output_scaling` allows centring, and otherwise zero.
+        mean: a constant, function or module; a module is copied and trained. By default a
+            learned constant, if the kernel's `output_scaling` allows centring, and otherwise zero.
         noise: known variances, in the units of y.
         directions: see `Observations`.
         excess_noise: whether to learn a noise covariance on top of the known noise.
@@ -61,6 +62,8 @@ def fit(
         raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype}.")
     if transform not in (None, "log"):
         raise ValueError(f'transform must be None or "log", not {transform!r}.')
+    if max_steps < 1:
+        raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
     given = observations_of(x, y, noise=noise, directions=directions)
     if not len(given):
         raise ValueError("Nothing is observed: x and y have no rows.")
@@ -81,16 +84,18 @@ def fit(
         if space.d != data.d:
             raise ValueError(f"kernel has {space.d} outputs, but the data have {data.d}.")
         is_complex = is_complex or space.complex
-    scaling = "each" if kernel is None else kernel.output_scaling
+    scaling: Scaling = "each" if kernel is None else kernel.output_scaling
     moments = Moments.of(modelled, scaling if mean is None else "each")
     if scaling == "each" and (unseen := moments.counts == 0).any():
         raise ValueError(
             f"Output {first_index(unseen)} of y is never observed, so nothing can be learned "
             "about it. Drop that column, or give a kernel with a fixed coupling."
         )
-    prior_mean = Mean(moments.centre) if mean is None else independent_copy(as_mean(mean))
-    prior_mean.to(like)
-    if mean is not None:
+    if mean is None:
+        centre = moments.centre.to(dtype.to_complex()) if is_complex else moments.centre
+        prior_mean = Mean(centre if scaling == "each" else centre[0], learned=scaling != "none")
+    else:
+        prior_mean = independent_copy(as_mean(mean)).to(like)
         start_mean(prior_mean, moments.centre)
         moments = Moments.of(modelled, mean=prior_mean)
 

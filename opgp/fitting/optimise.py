@@ -9,7 +9,7 @@ from scipy.optimize import Bounds, OptimizeResult, minimize
 from threadpoolctl import ThreadpoolController
 
 from ..solvers import NotPositiveDefinite
-from .charts import charts
+from .charts import Atlas
 from .parameters import Parameters
 
 _WINDOW = 3  # iterations over which progress is judged
@@ -25,21 +25,26 @@ def optimise(parameters: Parameters, max_steps: int, on_step: Callable[[], objec
     """L-BFGS-B in rounds, each in charts fitted to where the last one ended.
 
     It has converged when three iterations gain less than 0.01 nats for each square root of a
-    parameter, which is far inside the parameters' own uncertainty.
+    parameter, which is far inside the parameters' own uncertainty, or 5e-5 nats for each value.
     """
     if not parameters.raw:
         with torch.no_grad():
             return Outcome(parameters.model.log_prob().item(), 0, True)
-    tolerance = 0.01 * parameters.count**0.5
+    values = int(parameters.model.data.observed.sum())
+    tolerance = max(0.01 * parameters.count**0.5, 5e-5 * values)
     steps, length = 0, 12
     # SciPy's BLAS threads would spin on the cores that torch needs.
     with ThreadpoolController().select(prefix="libscipy_openblas").limit(limits=1):
         while True:
             search = _Round(parameters, tolerance, on_step)
-            converged = search.run(min(length, max_steps - steps))
+            converged = search.run(length, max_steps - steps)
             steps, length = steps + search.steps, 2 * length
             if converged or steps >= max_steps:
                 return Outcome(search.evidence, steps, converged)
+
+
+class _OutOfSteps(Exception):
+    pass
 
 
 class _Round:
@@ -47,26 +52,29 @@ class _Round:
         self, parameters: Parameters, tolerance: float, on_step: Callable[[], object]
     ) -> None:
         self.parameters, self.tolerance, self.on_step = parameters, tolerance, on_step
-        self.charts = charts(parameters)
-        self.scale = torch.cat([chart.scale.flatten() for chart in self.charts])
-        self.movable = self.scale > 0
-        reach = torch.cat([chart.reach.flatten() for chart in self.charts])
-        self.limit = (reach / self.scale)[self.movable].double().cpu().numpy()
+        self.atlas = Atlas(parameters)
+        self.limit = self.atlas.limit.double().cpu().numpy()
         self.best, self.best_at, self.evidence = np.inf, np.zeros_like(self.limit), -np.inf
         self.history: list[float] = []
         self.steps = 0
 
-    def run(self, max_steps: int) -> bool:
-        result = minimize(
-            self._objective,
-            self.best_at,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=Bounds(-self.limit, self.limit),
-            callback=self._stop_if_flat,
-            options={"maxfun": max_steps, "maxcor": 30, "maxls": 10, "ftol": 0, "gtol": 1e-5},
-        )
-        self._place(torch.from_numpy(self.best_at))
+    def run(self, length: int, budget: int) -> bool:
+        """About `length` steps, and never more than `budget`. Returns whether it converged."""
+        try:
+            result = minimize(
+                self._objective,
+                self.best_at,
+                args=(budget,),
+                jac=True,
+                method="L-BFGS-B",
+                bounds=Bounds(-self.limit, self.limit),
+                callback=self._stop_if_flat,
+                options={"maxfun": length, "maxcor": 30, "maxls": 10, "ftol": 0, "gtol": 1e-5},
+            )
+        except _OutOfSteps:
+            return False
+        finally:
+            self._place(torch.from_numpy(self.best_at))
         inside = bool((np.abs(self.best_at) < 0.999 * self.limit).all())
         stuck = result.status != 1 and self.history[0] - self.best < self.tolerance
         return stuck or (inside and (self._is_flat() or result.status == 0))
@@ -81,15 +89,15 @@ class _Round:
             raise StopIteration
 
     def _place(self, u: torch.Tensor) -> list[torch.Tensor]:
-        step = torch.zeros_like(self.scale).masked_scatter(self.movable, u.to(self.scale))
-        pieces = (step * self.scale).split([chart.scale.numel() for chart in self.charts])
-        values = [c.place(p.view(c.scale.shape)) for c, p in zip(self.charts, pieces, strict=True)]
+        values = self.atlas(u.to(self.atlas.limit))
         for raw, value in zip(self.parameters.raw, values, strict=True):
             raw.data.copy_(value.detach())
         return values
 
     @torch.enable_grad()
-    def _objective(self, at: np.ndarray) -> tuple[float, np.ndarray]:
+    def _objective(self, at: np.ndarray, budget: int) -> tuple[float, np.ndarray]:
+        if self.steps >= budget:
+            raise _OutOfSteps
         self.steps += 1
         self.on_step()
         u = torch.tensor(at, requires_grad=True)

@@ -1,8 +1,8 @@
 """A model's trainable parameters, by kind, and the weak priors that `fit` puts on them.
 
-The priors matter only when data are few, where they keep lengthscales finite, noise above zero
-and covariances invertible. They are relative to the data's own scales, so free of units. A module
-on which the caller registered a GPyTorch prior gets none of them.
+The priors matter only when data are few, where they keep lengthscales finite, variances from
+collapsing and covariances invertible. They are relative to the starting values, so free of units.
+A module on which the caller registered a GPyTorch prior gets none of them.
 """
 
 from dataclasses import dataclass
@@ -24,8 +24,7 @@ class Positive:
     """A parameter that GPyTorch keeps above a bound through softplus."""
 
     raw: nn.Parameter
-    name: str
-    centre: Tensor | None  # of the prior on its logarithm
+    centre: Tensor | None = None  # of the prior on its logarithm
 
     def log(self) -> Tensor:
         return nn.functional.softplus(self.raw).log()
@@ -34,44 +33,87 @@ class Positive:
     def raw_from(log: Tensor) -> Tensor:
         return inv_softplus(log.exp())
 
+    def penalty(self) -> Tensor:
+        """Normal for the common shift of the logarithms, Student's t for how they differ."""
+        assert self.centre is not None
+        shift = self.log() - self.centre
+        apart = (shift - shift.mean()) / 0.8
+        return (shift.mean() / 2).square() / 2 + 2.5 * (apart.square() / 4).log1p().sum()
+
 
 @dataclass
 class Coupling:
     module: Covariance
     is_noise: bool
-    variances: Tensor | None  # the centre of the prior
+    centre: Tensor | None = None  # of the prior on its variances
+    anchor: Tensor | None = None  # the variances it is shrunk towards; by default its own
+
+    @property
+    def count(self) -> int:
+        d, rank = self.module.d, self.module.rank
+        if self.module.diagonal:
+            return d
+        return rank * (2 * d - rank) if self.module.complex else rank * (2 * d - rank + 1) // 2
+
+    def shrinkage(self, rows: float) -> float:
+        """The prior acts like this many more rows of uncorrelated outputs: d of them if d >= n."""
+        return self.module.d * min(self.module.d / rows, 1.0) ** 2
+
+    def penalty(self, rows: float) -> Tensor:
+        assert self.centre is not None
+        matrix, d = self.module.matrix, self.module.d
+        variances = matrix.diagonal().real
+        relative = variances / self.centre
+        full_rank = self.module.rank == d
+        log = relative.log() if full_rank else relative.mean().log()
+        # The maximum understates a variance, as a sum of squares over n does. The part linear in
+        # the logarithm gives back a few degrees of freedom: three to noise, two to signal.
+        if self.is_noise:
+            penalty = 1.5 * (relative / 10 - log).sum()
+        else:
+            penalty = ((log / 1.5).square() / 2 - log).sum()
+        if not full_rank:
+            return penalty
+        factor = cholesky(correlation(matrix))
+        inflation = torch.cholesky_inverse(factor).diagonal().real
+        share = (variances if self.anchor is None else self.anchor) / variances
+        divergence = factor_logdet(factor) + (share * inflation - share.log() - 1).sum()
+        penalty = penalty + self.shrinkage(rows) / 2 * divergence
+        if self.is_noise:  # as if the data were rounded, which keeps the system well conditioned
+            floor = 1e-8 if variances.dtype == torch.float64 else 1e-3
+            penalty = penalty + rows / 2 * floor * (inflation / relative).sum()
+        return penalty
 
 
 class Parameters:
-    """Made when a model has just been started: the priors are centred on those values."""
+    """Made when a model has just been started: the priors are centred on those values.
+
+    Attributes:
+        variances: of the outputs.
+        rows: how many values an output has, on average.
+        hold_correlations: whether only the variances of each covariance may move.
+    """
 
     def __init__(self, model: ExactModel, variances: Tensor, rows: float) -> None:
-        self.model, self.rows, self.variances = model, rows, variances
+        self.model, self.variances, self.rows = model, variances, rows
+        self.hold_correlations = False
         self.positives: list[Positive] = []
         self.couplings: list[Coupling] = []
         self.free: list[nn.Parameter] = []
         noises = {*model.likelihood.modules(), *model.noise_modules}
         for module in model.modules():
-            is_ours = isinstance(module, gpytorch.Module)
-            default = is_ours and not module._priors
+            default = isinstance(module, gpytorch.Module) and not module._priors
             for name, raw in module.named_parameters(recurse=False):
                 if not raw.requires_grad:
                     continue
-                constraint = module.constraint_for_parameter_name(name) if is_ours else None
                 if isinstance(module, Covariance):
                     centre = module.matrix.detach().diagonal().real.clamp_min(1e-300)
                     self.couplings.append(
                         Coupling(module, module in noises, centre if default else None)
                     )
-                elif (
-                    isinstance(constraint, GreaterThan)
-                    and constraint._transform is nn.functional.softplus
-                    or isinstance(getattr(constraint, "_transform", None), nn.Softplus)
-                ):
-                    self.positives.append(Positive(raw, name, None))
-                    self.positives[-1].centre = (
-                        self.positives[-1].log().detach() if default else None
-                    )
+                elif _is_softplus(module, name):
+                    centre = Positive(raw).log().detach()
+                    self.positives.append(Positive(raw, centre if default else None))
                 else:
                     self.free.append(raw)
 
@@ -83,45 +125,24 @@ class Parameters:
     @property
     def count(self) -> int:
         """The number of degrees of freedom."""
-        count = sum(p.raw.numel() for p in self.positives) + sum(raw.numel() for raw in self.free)
-        for coupling in self.couplings:
-            d, rank = coupling.module.d, coupling.module.rank
-            if coupling.module.diagonal:
-                count += d
-            else:
-                count += (
-                    2 * d * rank - rank**2
-                    if coupling.module.complex
-                    else d * rank - rank * (rank - 1) // 2
-                )
-        return count
+        plain = [*(positive.raw for positive in self.positives), *self.free]
+        return sum(raw.numel() for raw in plain) + sum(c.count for c in self.couplings)
+
+    def crowded(self) -> list[Coupling]:
+        """The covariances that have more than one output for every three rows."""
+        full = [c for c in self.couplings if c.centre is not None and not c.module.diagonal]
+        return [c for c in full if c.module.rank == c.module.d > max(1, self.rows / 3)]
 
     def log_prior(self) -> Tensor:
         total = self.variances.new_zeros(())
         for _, module, prior, closure, _ in self.model.named_priors():
             total = total + prior.log_prob(closure(module)).sum()
-        for positive in self.positives:
-            if positive.centre is not None:
-                total = total - (positive.log() - positive.centre).square().sum() / (2 * 2.0**2)
-        for coupling in self.couplings:
-            if coupling.variances is not None:
-                total = total - self._penalty(
-                    coupling.module, coupling.variances, coupling.is_noise
-                )
-        return total
+        total = total - sum(p.penalty() for p in self.positives if p.centre is not None)
+        return total - sum(c.penalty(self.rows) for c in self.couplings if c.centre is not None)
 
-    def _penalty(self, module: Covariance, centre: Tensor, is_noise: bool) -> Tensor:
-        matrix, d = module.matrix, module.d
-        relative = matrix.diagonal().real / centre
-        if module.rank < d:
-            return relative.mean().log().square() / (2 * 2.0**2)
-        penalty = relative.log().square().sum() / (2 * (3.0 if is_noise else 2.0) ** 2)
-        factor = cholesky(correlation(matrix))
-        inflation = torch.cholesky_inverse(factor).diagonal().real
-        # As if `weight` more rows had shown uncorrelated outputs: d of them when d >= n.
-        weight = d * min(d / self.rows, 1.0) ** 2
-        penalty = penalty + weight / 2 * (factor_logdet(factor) + inflation.sum() - d)
-        if is_noise:  # as if the data were rounded, which keeps the system well conditioned
-            floor = 1e-8 if matrix.real.dtype == torch.float64 else 1e-3
-            penalty = penalty + self.rows / 2 * floor * (inflation / relative).sum()
-        return penalty
+
+def _is_softplus(module: nn.Module, name: str) -> bool:
+    if not isinstance(module, gpytorch.Module):
+        return False
+    constraint = module.constraint_for_parameter_name(name)
+    return isinstance(constraint, GreaterThan) and isinstance(constraint._transform, nn.Softplus)

@@ -1,6 +1,5 @@
 """Choosing a kernel when the caller gives none."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +17,8 @@ SEARCH_FLOPS = 4e9
 
 DENSE_FLOPS = 1e10
 """Two terms with separate couplings are tried if a step on all the data costs at most this."""
+
+_SMOOTHNESS = {"Matérn-1/2": 0.5, "Matérn-3/2": 1.5, "Matérn-5/2": 2.5, "RBF": None}
 
 
 class Trial(NamedTuple):
@@ -70,58 +71,64 @@ def train_given(training: Training, kernel: OperatorKernel) -> ExactModel:
 
 
 def choose_kernel(training: Training) -> ExactModel:
-    """Four smoothnesses, then a rough and a smooth kernel summed, with one coupling or two."""
+    """Four smoothnesses; then the roughest plus the best other, with one coupling or two.
+
+    Each candidate starts where a similar one ended.
+    """
     p, d = training.data.x.shape[1], training.data.d
 
-    def term(base: Kernel) -> Separable:
-        return Separable(base, Covariance(d, complex=training.complex))
+    def base(name: str) -> Kernel:
+        nu = _SMOOTHNESS[name]
+        return RBFKernel(ard_num_dims=p) if nu is None else MaternKernel(nu, ard_num_dims=p)
 
-    def matern(nu: float) -> Kernel:
-        return MaternKernel(nu, ard_num_dims=p)
+    def term(kernel: Kernel) -> Separable:
+        return Separable(kernel, Covariance(d, complex=training.complex))
 
-    first = training.begin(term(matern(1.5)))
+    first = training.begin(term(base("Matérn-3/2")))
     rows = training.subset(first, SEARCH_FLOPS)
     fitted = {"Matérn-3/2": _Fitted(first, training.run(first, rows))}
 
-    def attempt(name: str, kernel: OperatorKernel, warm: Callable[[ExactModel], None]) -> None:
+    def attempt(name: str, kernel: OperatorKernel, *sources: str, stretch: float = 1.0) -> None:
         parameters = training.begin(kernel, scan=False)
-        with torch.no_grad():
-            warm(parameters.model)
+        _warm_start(parameters.model, [fitted[s].parameters.model for s in sources], stretch)
         fitted[name] = _Fitted(parameters, training.run(parameters, rows))
 
-    def like(name: str, stretch: float) -> Callable[[ExactModel], None]:
-        def warm(model: ExactModel) -> None:
-            model.load_state_dict(fitted[name].parameters.model.state_dict())
-            model.kernel.base_kernel.lengthscale *= stretch
-
-        return warm
-
-    attempt("Matérn-1/2", term(matern(0.5)), like("Matérn-3/2", 2.0))
-    attempt("Matérn-5/2", term(matern(2.5)), like("Matérn-3/2", 0.7))
-    attempt("RBF", term(RBFKernel(ard_num_dims=p)), like("Matérn-5/2", 0.6))
-
-    rough, smooth = (fitted[name].parameters.model for name in ("Matérn-1/2", "Matérn-5/2"))
-
-    def warm_sum(model: ExactModel) -> None:
-        parts = [part for part in model.kernel.modules() if isinstance(part, MaternKernel)]
-        for part, source in zip(parts, (rough, smooth), strict=True):
-            part.lengthscale = source.kernel.base_kernel.lengthscale
-        couplings = [part for part in model.kernel.modules() if isinstance(part, Covariance)]
-        for coupling, source in zip(couplings, (rough, smooth), strict=False):
-            coupling.approximate(source.kernel.coupling.matrix / 2)
-        model.likelihood.load_state_dict(rough.likelihood.state_dict())
-
-    attempt("Matérn-1/2 + 5/2", term(matern(0.5) + ScaleKernel(matern(2.5))), warm_sum)
-    if (
-        d > 1
-        and 1.1 * (4 if training.complex else 1) * int(training.data.observed.sum()) ** 3
-        < DENSE_FLOPS
-        and training.solver is None
-    ):
-        attempt(
-            "Matérn-1/2 + 5/2, a coupling each", term(matern(0.5)) + term(matern(2.5)), warm_sum
-        )
+    rough = "Matérn-1/2"
+    attempt(rough, term(base(rough)), "Matérn-3/2", stretch=2.0)
+    attempt("Matérn-5/2", term(base("Matérn-5/2")), "Matérn-3/2", stretch=0.7)
+    attempt("RBF", term(base("RBF")), "Matérn-5/2", stretch=0.6)
+    smooth = max("Matérn-5/2", "RBF", key=lambda name: fitted[name].score)
+    attempt(f"{rough} + {smooth}", term(ScaleKernel(base(rough)) + base(smooth)), rough, smooth)
+    values = int(training.data.observed.sum())
+    affordable = (4 if training.complex else 1) * values**3 <= DENSE_FLOPS
+    if d > 1 and training.solver is None and affordable and values >= 5 * d**2:
+        kernel = term(base(rough)) + term(base(smooth))
+        attempt(f"{rough} + {smooth}, a coupling each", kernel, rough, smooth)
     return _finish(training, fitted, rows)
+
+
+@torch.no_grad()
+def _warm_start(model: ExactModel, sources: list[ExactModel], stretch: float) -> None:
+    """Gives each scalar kernel of `model` the lengthscales of one source, and its variance a share.
+
+    A source that explained the data much worse than the other gets a small share.
+    """
+    evidence = torch.stack([source.log_prob() for source in sources])
+    shares = (evidence / len(sources[0].data) * 10).softmax(0).clamp_min(1e-3).tolist()
+    best = sources[int(evidence.argmax())]
+    model.mean.load_state_dict(best.mean.state_dict())
+    model.likelihood.load_state_dict(best.likelihood.state_dict())
+    parts = list(model.kernel.modules())
+    bases = [part for part in parts if isinstance(part, MaternKernel | RBFKernel)]
+    for part, source in zip(bases, sources, strict=True):
+        part.lengthscale = stretch * source.kernel.base_kernel.lengthscale
+    couplings = [part for part in parts if isinstance(part, Covariance)]
+    matrices = [share * s.kernel.coupling.matrix for share, s in zip(shares, sources, strict=True)]
+    for coupling, matrix in zip(couplings, matrices[-len(couplings) :], strict=True):
+        coupling.approximate(matrix)
+    for part in parts:
+        if isinstance(part, ScaleKernel):
+            part.outputscale = (matrices[0].diagonal() / matrices[1].diagonal()).real.median()
 
 
 def _finish(
@@ -134,6 +141,12 @@ def _finish(
     if rows is not None:
         outcome = training.run(parameters, None)
         steps += outcome.steps
+    if parameters.hold_correlations:
+        last = training.release(parameters)
+        steps, outcome = (
+            steps + last.steps,
+            last._replace(converged=last.converged and outcome.converged),
+        )
     trials = tuple(Trial(key, value.score, value.outcome.steps) for key, value in fitted.items())
     count = len(training.data if rows is None else rows)
     parameters.model.search = Search(trials, name, count, steps, outcome.converged)

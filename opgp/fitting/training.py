@@ -1,4 +1,4 @@
-"""From a kernel to a trained model: the start, a pass on a subset if the data are many, then all."""
+"""From a kernel to a trained model: the start, and training on some rows or on all."""
 
 import copy
 from collections.abc import Callable
@@ -45,9 +45,10 @@ class Training:
         if self.excess_noise:
             noise = Covariance(data.d, complex=self.complex).to(x)
         sources = [source.module for source in data.sources]
+        modules: list[torch.nn.Module] = [kernel, *sources]
         unset = [
             part.raw_lengthscale
-            for module in (kernel, *sources)
+            for module in modules
             for part in module.modules()
             if isinstance(part, Kernel)
             and part.has_lengthscale
@@ -102,7 +103,24 @@ class Training:
         return rows
 
     def run(self, parameters: Parameters, rows: Tensor | None) -> Outcome:
+        """Trains on those rows. If they are few for the outputs, correlations stay at zero."""
         self.use(parameters, rows)
+        crowded = parameters.crowded()
+        for coupling in crowded:
+            coupling.module.approximate(coupling.module.matrix.diagonal().diag())
+        parameters.hold_correlations = bool(crowded)
+        return optimise(parameters, self.max_steps, self.on_step)
+
+    def release(self, parameters: Parameters) -> Outcome:
+        """Learns the correlations that `run` held, and nothing else.
+
+        With about as many outputs as rows they can fit anything, so lengthscales and variances
+        learned along with them would be arbitrary.
+        """
+        parameters.couplings = parameters.crowded()
+        parameters.positives, parameters.free, parameters.hold_correlations = [], [], False
+        for coupling in parameters.couplings:
+            coupling.anchor = coupling.module.matrix.detach().diagonal().real
         return optimise(parameters, self.max_steps, self.on_step)
 
     @torch.no_grad()

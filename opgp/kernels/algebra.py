@@ -78,7 +78,7 @@ class OperatorKernel(BlockKernel):
 
     def started(self, x: Tensor, covariance: Tensor) -> "OperatorKernel":
         """`start`, for inputs with all their columns."""
-        return self.start(*active(self, x), covariance)
+        return self.start(active(self, x)[0], covariance)
 
 
 def require_scalar(kernel: Any, name: str) -> None:
@@ -120,8 +120,11 @@ class Sum(OperatorKernel):
         used = 0
         for name, kernel in self._modules.items():
             coupling = getattr(kernel, "coupling", None)
-            low_rank = isinstance(coupling, Covariance) and coupling.rank < coupling.d
-            if low_rank and coupling.is_untouched:
+            if (
+                isinstance(coupling, Covariance)
+                and coupling.rank < coupling.d
+                and coupling.is_untouched
+            ):
                 coupling.approximate(covariance, skip=used)
                 used += coupling.rank
             self._modules[name] = kernel.started(x, covariance / len(self._modules))

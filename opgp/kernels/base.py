@@ -1,7 +1,7 @@
 """What makes a kernel with matrix values a GPyTorch kernel."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, Literal, NamedTuple, Self
 
@@ -29,6 +29,18 @@ class OutputSpace(NamedTuple):
 
 class BlockKernel(Kernel):
     """Evaluation and the GPyTorch contract. `OperatorKernel` adds the algebra."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.register_buffer("_like", torch.empty(0), persistent=False)  # follows `.to`
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._like.dtype if next(self.parameters(), None) is None else super().dtype
+
+    @property
+    def device(self) -> torch.device:
+        return super().device or self._like.device
 
     @property
     def output_scaling(self) -> Scaling:
@@ -115,9 +127,11 @@ class BlockKernel(Kernel):
         if last_dim_is_batch:
             raise NotImplementedError("An operator-valued kernel has no last_dim_is_batch form.")
         x1, x2 = (x if x.is_floating_point() else x.to(self.dtype) for x in (x1, x2))
-        if diag:  # each point becomes a batch element, ahead of the other batch axes
+        if diag or self.batch_shape:
             batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], self.batch_shape)
-            x1, x2 = (x.expand(*batch, -1, -1).movedim(-2, 0)[..., None, :] for x in (x1, x2))
+            x1, x2 = (x.expand(*batch, -1, -1) for x in (x1, x2))
+        if diag:  # each point becomes a batch element, ahead of the other batch axes
+            x1, x2 = (x.movedim(-2, 0)[..., None, :] for x in (x1, x2))
         operator = BlockOperator.of(self.structure(x1, x2))
         if operator.dtype.is_complex:
             operator = operator.real_form() * 0.5
@@ -126,8 +140,8 @@ class BlockKernel(Kernel):
     def __call__(
         self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any
     ) -> Any:
-        x1, x2 = (x if x is None or x.ndim > 1 else x[:, None] for x in (x1, x2))
-        return super().__call__(x1, x2, diag=diag, **params)
+        inputs = (x if x is None or x.ndim > 1 else x[:, None] for x in (x1, x2))
+        return super().__call__(*inputs, diag=diag, **params)
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         if self.active_dims is not None and x1.shape[-1] != len(self.active_dims):
@@ -142,16 +156,19 @@ class BlockKernel(Kernel):
         """Direct children only: GPyTorch assigns to these names, which must not be dotted."""
         return ((name, child) for name, child in self.named_children() if isinstance(child, Kernel))
 
-    def _with_children(self, change: Any) -> Self:
+    def _rebatched(self, shape: torch.Size, change: Callable[[Kernel], Kernel]) -> Self:
         """Only the scalar kernels inside hold batches; couplings and networks are shared."""
         result = copy.deepcopy(self)
+        result.batch_shape = shape
         for name, child in self.named_sub_kernels():
             if child.batch_shape:
                 setattr(result, name, change(child))
         return result
 
     def __getitem__(self, index: Any) -> Self:
-        return self._with_children(lambda child: child[index]) if self.batch_shape else self
+        if not self.batch_shape:
+            return self
+        return self._rebatched(torch.empty(self.batch_shape)[index].shape, lambda k: k[index])
 
-    def expand_batch(self, *sizes: Any) -> Self:
-        return self._with_children(lambda child: child.expand_batch(*sizes))
+    def expand_batch(self, batch_shape: torch.Size) -> Self:
+        return self._rebatched(torch.Size(batch_shape), lambda k: k.expand_batch(batch_shape))

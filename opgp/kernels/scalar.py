@@ -91,8 +91,8 @@ class _Stationary(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, nu: float) -> Tensor:
-        # Past this distance k underflows; subnormal numbers would slow every later product.
-        far = -math.log(torch.finfo(a.dtype).tiny) / 8
+        # Past this distance k is far below rounding; subnormal values would slow later products.
+        far = -2.5 * math.log(torch.finfo(a.dtype).eps)
         r = distances(a, b).clamp_max_(math.sqrt(2 * far) if nu == math.inf else far)
         ctx.factor, ctx.square = 1 / 3 if nu == 2.5 else 1.0, a is b
         if nu == math.inf:

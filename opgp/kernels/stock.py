@@ -59,7 +59,7 @@ class Stock(OperatorKernel):
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         for part in self.kernel.modules():
             if isinstance(part, MultitaskKernel):
-                start_scalar(part.data_covar_module, *active(part, x))
+                start_scalar(part.data_covar_module, active(part, x)[0])
             elif isinstance(part, Separable):
                 part.started(x, covariance)
         return super().start(x, covariance)

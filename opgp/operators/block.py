@@ -176,7 +176,10 @@ class BlockOperator(ExactOperator):
         left = transform.mH
         return self._transform(lambda t: t.congruence(left, left), lambda n: sandwich(left, n))
 
-    def mul(self, other: Any) -> LinearOperator:
+    def __mul__(self, other: Any) -> "BlockOperator":
+        return self.mul(other)
+
+    def mul(self, other: Any) -> "BlockOperator":
         if isinstance(other, int | float | complex):
             dtype = self.dtype.to_complex() if isinstance(other, complex) else self.dtype.to_real()
             other = torch.tensor(other, dtype=dtype, device=self.device)
@@ -223,9 +226,9 @@ class BlockOperator(ExactOperator):
         n, d, m, e = self.block_shape
         rows = torch.arange(n * d, device=self.device)[row_index]
         columns = torch.arange(m * e, device=self.device)[col_index]
-        if isinstance(row_index, slice) and isinstance(col_index, slice):
-            if (len(rows), len(columns)) == (n * d, m * e):
-                return source
+        sliced = isinstance(row_index, slice) and isinstance(col_index, slice)
+        if sliced and (len(rows), len(columns)) == (n * d, m * e):
+            return source
         left, right = _as_grid(rows, d), _as_grid(columns, e)
         same = torch.equal(rows, columns) and len(rows.unique()) == len(rows)
         if left is None or right is None or (source.noise is not None and not same):

@@ -19,7 +19,14 @@ from .downdates import EigenGaps, Gaps, Woodbury
 from .factorization import Factorization, NoiseAlone
 from .linalg import NotPositiveDefinite
 from .memory import fits, require_memory
-from .projections import Collapsed, LatentProjection, LowRankMixing, PointStatistics, signal_range
+from .projections import (
+    Collapsed,
+    LatentProjection,
+    LowRankMixing,
+    PointStatistics,
+    Replicates,
+    signal_range,
+)
 from .system import System
 from .terms import FactoredTerm, common_dtype
 
@@ -70,10 +77,10 @@ def _obstacle(system: System) -> str | None:
         return "the kernel is not a sum of separable terms"
     if system.directions is not None:
         return "the directions differ from row to row"
-    if system.points is not None:
-        return "points are repeated"
     if len(system.noise) > 1:
         return "the noise differs from point to point"
+    if system.points is not None:
+        return "points are repeated"
     return None
 
 
@@ -122,7 +129,7 @@ def _gap_plans(system: System) -> Iterator[Plan]:
             flops = 1.1 * g**3 + (3 * n + 100 * d + 400) * g**2 + 2 * n**3 + 6 * n * d**3
             flops += d * (2 * n * h**2 + 1.3 * h * n**2 + 200 * n * (n + g) + (30 + d) * _CALL)
             wrapper = partial(EigenGaps, system)
-            yield plan.wrap("gaps", wrapper, weight * flops, 3 * g**2 + 3 * g * n + 2 * n**2)  # type: ignore[arg-type]
+            yield plan.wrap("gaps", wrapper, weight * flops, 3 * g**2 + 3 * g * n + 2 * n**2)
         elif len(system.terms) > 1 or d * g <= 4 * n:  # one term keeps to O(n² + gn) memory
             solve = 2 * (n * d) ** 2 if "dense" in plan.steps else 4 * d * n**2
             flops = g * (solve + 4 * len(system.terms) * d * n**2 + 3 * g * n * d) + 60 * _CALL
@@ -145,12 +152,19 @@ def _woodbury_plans(system: System) -> Iterator[Plan]:
 
 
 def _collapsed_plans(system: System) -> Iterator[Plan]:
-    (n, q), (_, d) = system.shape, system.grid
-    if system.points is not None or q > d:
-        statistics = PointStatistics(system)
-        for plan in plans(statistics.reduced):
-            flops = 8 * n * q * d * (q + d) + 60 * _CALL
-            yield plan.wrap("pooled points", partial(Collapsed, statistics), flops, 6 * n * q * d)
+    (n, q), (u, d) = system.shape, system.grid
+    if system.points is None and q <= d:
+        return
+    if system.size <= u * d and system.entries.points.bincount().max() <= d:
+        return
+    statistics: Replicates | PointStatistics
+    if system.observed is None and _obstacle(replace(system, points=None)) is None:
+        statistics, numbers = Replicates(system), 6 * n * d
+    else:
+        statistics, numbers = PointStatistics(system), 6 * n * q * d
+    for plan in plans(statistics.reduced):
+        flops = numbers * (q + d) + 60 * _CALL
+        yield plan.wrap("pooled points", partial(Collapsed, statistics), flops, numbers)
 
 
 def choose(system: System, solver: Solver | None = None) -> tuple[Plan, str]:
@@ -183,7 +197,11 @@ def choose(system: System, solver: Solver | None = None) -> tuple[Plan, str]:
             device,
             f"Exact inference on the {system.size:,} values of y at {system.grid[0]:,} points of x",
             ("Pass solver=None. " if solver else "No solver= needs less. ")
-            + (f"It has to be dense because {structure}. " if alone else "")
+            + (
+                f"It has to be dense because {structure}. "
+                if plan.steps[-1] == "dense" and not solver
+                else ""
+            )
             + "Use fewer points, or a kernels.Factored kernel, whose cost is linear in them.",
         )
     if solver is not None:

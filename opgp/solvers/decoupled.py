@@ -4,6 +4,7 @@ For C = Σ_t K_t ⊗ B_t + I ⊗ Σ, a matrix T that makes every T B_t T* and T 
 d scalar systems C_j = Σ_t μ_tj K_t + ν_j I. One term always has such a T.
 """
 
+import math
 from abc import abstractmethod
 from typing import NamedTuple
 
@@ -174,7 +175,7 @@ class KernelEigen(Decoupled):
     """
 
     def _factor(self) -> Tensor:
-        if not self.kernels[0].sum().isfinite():
+        if not math.isfinite(self.kernels[0].sum().abs().item()):
             raise NotPositiveDefinite("the kernel is not finite")
         self.values, self.vectors = torch.linalg.eigh(self.kernels[0])
         spectrum = torch.addr(self.basis.noise, self.values, self.basis.signal[0])

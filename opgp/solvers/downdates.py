@@ -79,7 +79,7 @@ class Woodbury(Downdate):
             others = iter([self.system.pool(self.inverse_blocks())])
         else:
             others = iter(_downdated_gradient(self.base, self.columns))
-        gradient = []
+        gradient: list[Tensor] = []
         for term in self.system.terms:
             is_own = isinstance(term, FactoredTerm)
             gradient += 2 * [next(own)] if is_own else [next(others) for _ in term.tensors]
@@ -131,11 +131,13 @@ class Gaps(Downdate):
         return vectors.index_put_((self.points, self.outputs), values)
 
     def solve(self, rhs: Tensor) -> Tensor:
-        solution = self.base.solve(rhs)
-        for _ in range(2):  # the second pass removes what rounding left in the gaps
-            filling = factor_solve(self.factor, solution[self.points, self.outputs])
-            solution = solution - self.base.solve(self._place(filling))
-        return self.system.mask(solution)
+        def filling(solution: Tensor) -> Tensor:
+            return self._place(factor_solve(self.factor, solution[self.points, self.outputs]))
+
+        # Solving the filled grid afresh avoids subtracting two huge solutions. The second pass
+        # removes what rounding left in the gaps.
+        solution = self.base.solve(rhs - filling(self.base.solve(rhs)))
+        return self.system.mask(solution - self.base.solve(filling(solution)))
 
     def logdet_gradient(self) -> list[Tensor]:
         return _downdated_gradient(self.base, self.columns)

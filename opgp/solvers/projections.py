@@ -26,14 +26,18 @@ from .terms import Terms, total
 
 def signal_range(system: System) -> Tensor | None:
     """Columns that span the couplings' joint range, or None if that is the whole space."""
-    couplings = [term.coupling * (term.kernel[0, 0].abs() or 1) for term in system.separable_terms]
-    scale = deviations(total(couplings))
-    scaled = [coupling / scale[:, None] / scale for coupling in couplings]
-    pooled = total(part / (part.abs().max() or 1) for part in scaled)
-    eps = torch.finfo(pooled.dtype).eps
-    factor, info = torch.linalg.cholesky_ex(pooled)
-    if info == 0 and diagonal(factor).real.min() > eps**0.25 or not pooled.sum().isfinite():
+    couplings = [term.coupling for term in system.separable_terms]
+    summed = total(couplings)
+    eps = torch.finfo(summed.dtype).eps
+    factor, info = torch.linalg.cholesky_ex(summed)
+    if not info and (diagonal(factor).real.square() > eps**0.5 * diagonal(summed).real).all():
         return None
+    if not summed.sum().isfinite():
+        return None
+    scale = deviations(summed)
+    scaled = [coupling / scale[:, None] / scale for coupling in couplings]
+    scaled = [part / (part.abs().max() or 1) for part in scaled]
+    pooled = total(scaled)
     values, vectors = torch.linalg.eigh(pooled)
     keep = values.abs() > 16 * eps * values.abs().max()
     if keep.all() or not keep.any():
@@ -89,6 +93,27 @@ class LowRankMixing(Factorization):
         return self.inner.explain_cost(cross)
 
 
+def _amplified(system: System, gains: Tensor) -> Terms:
+    """The terms of gains · f. A kernel that only stands in for its size is left as it is."""
+    return tuple(
+        term.hadamard(gains[:, None]).hadamard(gains[None]) if any(term.kernel.stride()) else term
+        for term in system.separable_terms
+    )
+
+
+class Replicates:
+    """Complete rows with one noise covariance: the c_p rows of a point, summed and over √c_p."""
+
+    def __init__(self, system: System) -> None:
+        assert system.points is not None
+        self.system, self.points, self.noise = system, system.points, NoiseAlone(system)
+        self.gains = self.points.bincount().to(system.dtype.to_real()).sqrt()
+        self.reduced = System(_amplified(system, self.gains), system.noise)
+        self.precision = self.noise.inverse
+        self.logdet = -self.noise.logdet * len(self.gains) / len(self.points)
+        self.fitted = self.summary = self.gains.reciprocal()[self.points, None, None]
+
+
 class PointStatistics:
     """Many values at one point, replaced by at most d sufficient statistics.
 
@@ -118,8 +143,7 @@ class PointStatistics:
             and (mismatch <= 1e3 * eps * scale[0, :, None] * scale[0]).all()
         ):
             self.gains, factor = gains, cholesky(information[0])
-            terms = tuple(term.hadamard(gains[:, None] * gains) for term in system.terms)
-            self.reduced = System(terms, torch.cholesky_inverse(factor)[None])
+            self.reduced = System(_amplified(system, gains), torch.cholesky_inverse(factor)[None])
             self.precision, self.logdet = information[:1], u * factor_logdet(factor)
             recover = identity(d, gains) / gains[:, None, None]
         else:
@@ -132,31 +156,39 @@ class PointStatistics:
         self.summary = mm(self.reduced.noise, mm(weighted, recover[self.points]).mH)  # M, by row
 
 
+def _times(blocks: Tensor, values: Tensor) -> Tensor:
+    """Each row's block times its values, where a (1, 1) block is a multiple of the identity."""
+    return blocks * values if blocks.shape[1:] == (1, 1) else mm(blocks, values)
+
+
 class Collapsed(Factorization):
-    def __init__(self, statistics: PointStatistics, inner: Factorization) -> None:
+    def __init__(self, statistics: PointStatistics | Replicates, inner: Factorization) -> None:
         self.system, self.statistics, self.inner = statistics.system, statistics, inner
         self.logdet = statistics.noise.logdet + statistics.logdet + inner.logdet
 
     def solve(self, rhs: Tensor) -> Tensor:
         stats, u = self.statistics, self.system.grid[0]
-        summary = sum_rows(mm(stats.summary, rhs), stats.points, u)
-        residual = rhs - mm(stats.fitted, summary[stats.points])
+        summary = sum_rows(_times(stats.summary, rhs), stats.points, u)
+        residual = rhs - _times(stats.fitted, summary[stats.points])
         # N⁻¹ magnifies what rounding left of the signal in the residual, so project twice.
-        left_over = sum_rows(mm(stats.summary, residual), stats.points, u)
-        residual = residual - mm(stats.fitted, left_over[stats.points])
-        signal = mm(stats.summary.mH, self.inner.solve(summary)[stats.points])
+        left_over = sum_rows(_times(stats.summary, residual), stats.points, u)
+        residual = residual - _times(stats.fitted, left_over[stats.points])
+        signal = _times(stats.summary.mH, self.inner.solve(summary)[stats.points])
         return signal + stats.noise.solve(residual)
 
     def logdet_gradient(self) -> list[Tensor]:
-        gradient, gains = self.inner.logdet_gradient()[:-1], self.statistics.gains
+        stats, gains = self.statistics, self.statistics.gains
+        *gradient, noise = self.inner.logdet_gradient()
         if gains is not None:
             gradient[::2] = [kernel * gains[:, None] * gains for kernel in gradient[::2]]
+        if isinstance(stats, Replicates):  # without a block for each row
+            return [*gradient, noise + (len(stats.points) - len(stats.gains)) * stats.precision]
         return [*gradient, self.system.pool(self.inverse_blocks())]
 
     def inverse_blocks(self) -> Tensor:
         stats = self.statistics
         change = (self.inner.inverse_blocks() - stats.precision)[stats.points]
-        return stats.noise.inverse + sandwich(stats.summary.mH, change)
+        return stats.noise.inverse + _times(stats.summary.mH, _times(stats.summary.mH, change).mH)
 
     def explain(self, cross: Terms, extent: Extent) -> Tensor:
         if self.statistics.gains is not None:

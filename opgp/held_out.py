@@ -1,15 +1,19 @@
-"""Leave-one-out prediction in closed form (Rasmussen and Williams 2006, section 5.4.2)."""
+"""Predicting values of the training table itself: those held out in turn, and its gaps."""
 
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from .arrays import with_precision
+from .arrays import correlation, deviations, with_precision
+from .evidence import Evidence
+from .layout import Layout
 from .posterior import Conditioning
 from .prediction import Prediction
+from .process import GaussianProcess
 from .solvers.factorization import Extent
-from .solvers.linalg import diagonal, mm
+from .solvers.linalg import diagonal, identity, mm
 
 
 def leave_one_out(given: Conditioning, by: str) -> Prediction:
@@ -42,3 +46,31 @@ def leave_one_out(given: Conditioning, by: str) -> Prediction:
         raise TypeError(f"Each {by} is predicted from different data, so they have no joint law.")
 
     return Prediction(mean, covariance, not_joint, vector=data.y.ndim == 1)
+
+
+def fill_gaps(posterior: GaussianProcess, evidence: Evidence) -> Prediction:
+    """The law of the whole table y, given the values of it that were observed.
+
+    With N a row's noise covariance and o its observed outputs, G = N[:, o] N[o, o]⁺ regresses the
+    noise on its observed part, and the row is G y + (I - G)(f + fresh noise).
+    """
+    data = evidence.data
+    if data.directions is not None:
+        raise ValueError("fill needs data without directions; use predict.")
+    observed, known = data.observed, data.x.new_zeros(len(data), data.d, data.d)
+    if data.noise is not None:
+        known = known + torch.diag_embed(data.noise * observed)
+    if data.noise_covariance is not None:
+        known = known + data.noise_covariance
+    with torch.no_grad():
+        noise = replace(evidence, data=data.replace(layout=Layout.plain(data.x, data.d))).noise()
+    seen = noise * (observed[:, :, None] & observed[:, None])
+    scale = deviations(seen)[..., None]
+    gain = noise @ (torch.linalg.pinv(correlation(seen), hermitian=True) / scale / scale.mT)
+    unit = identity(data.d, gain)
+    gain = torch.where(observed[..., None], unit, gain * observed[:, None])
+    rest = posterior.predict(
+        data.x, noisy=True, noise_covariance=known, directions=(unit - gain).conj()
+    )
+    offset = mm(gain, with_precision(data.values, evidence.dtype).where(observed, 0)[..., None])
+    return rest.shifted(offset[..., 0], vector=data.y.ndim == 1)
