@@ -1,7 +1,9 @@
 """Exact, fast Gaussian processes with operator-valued kernels."""
 
-from . import kernels, solvers
+from . import dilation, kernels, solvers
 from .fitting import ConvergenceWarning, fit
+from .joint import JointProcess
+from .kernel_ridge import ridge, ridge_path
 from .kernels import Covariance
 from .likelihood import GaussianNoise
 from .models import ExactModel
@@ -15,9 +17,13 @@ __all__ = [
     "ExactModel",
     "GaussianNoise",
     "GaussianProcess",
+    "JointProcess",
     "Observations",
     "Prediction",
+    "dilation",
     "fit",
     "kernels",
+    "ridge",
+    "ridge_path",
     "solvers",
 ]

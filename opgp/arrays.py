@@ -64,9 +64,12 @@ def as_inputs(x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor
     """Finite real points, (n, p). Leading batch axes are allowed if `batched`."""
     points = as_tensor(x, name)
     if points.is_complex():
-        raise TypeError(f"{name} is complex; pass its real and imaginary parts as columns.")
+        raise TypeError(f"{name} is complex; pass real columns, or kernel.encode({name}).")
     if points.ndim == 0 or (points.ndim > 2 and not batched) or 0 in points.shape[1:][-1:]:
-        raise ValueError(f"{name} must have shape (n,) or (n, p), not {tuple(points.shape)}.")
+        raise ValueError(
+            f"{name} must have shape (n,) or (n, p), not {tuple(points.shape)}. "
+            f"Other kinds of points go through kernel.encode({name})."
+        )
     require_finite(points, name, "inputs must be finite, so drop or fill that row")
     return points[:, None] if points.ndim == 1 else points
 

@@ -9,7 +9,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .arrays import with_precision
-from .kernels import OperatorKernel, as_operator_kernel
+from .kernels import Isotropic, OperatorKernel, as_operator_kernel
 from .layout import fold
 from .means import Mean
 from .observations import NoiseSource, Observations
@@ -19,7 +19,7 @@ from .solvers.inverse import Inverse
 from .solvers.linalg import diagonal, mm, sandwich
 from .solvers.memory import SMALL
 from .solvers.system import System
-from .solvers.terms import DenseTerm, SeparableTerm, Term, Terms, total
+from .solvers.terms import DenseTerm, SeparableTerm, TensorTerm, Term, Terms, multiplied_out, total
 
 COMPLEX_MISMATCH = (
     "y, directions, mean or noise is complex, but the process is real. "
@@ -85,16 +85,36 @@ class Evidence:
                 "Give the kernel a coupling of that size, or mark missing outputs with NaN."
             )
 
-    def _assemble(self, terms: Terms) -> System:
+    def _assemble(self, terms: Terms, solver: Solver | None) -> System:
+        if solver is None and len(terms) == 1 and isinstance(terms[0], TensorTerm):
+            variance = self._isotropic_noise()
+            if variance is not None:
+                return System(terms, variance.view(1, 1, 1))
         layout, matrices = self.data.layout, self.matrices
         folded = layout.folded(matrices)
         return System(
-            tuple(fold(term, folded, folded) for term in terms),
+            tuple(fold(multiplied_out(term), folded, folded) for term in terms),
             self.noise(),
             layout.points if layout.cells is None else None,
             matrices[layout.rows] if matrices is not None and layout.directions == "rows" else None,
             layout.observed,
         )
+
+    def _isotropic_noise(self) -> Tensor | None:
+        """The one variance of all values, if the data are a complete grid that has one."""
+        data, layout = self.data, self.data.layout
+        extras = layout.observed, layout.points, data.noise_covariance
+        if layout.directions != "none" or data.d == 1 or any(part is not None for part in extras):
+            return None
+        if not all(isinstance(module, Isotropic) and rows is None for module, rows in data.sources):
+            return None
+        variance = total([self.x.new_zeros(()), *(m.variance.to(self.x) for m, _ in data.sources)])
+        if data.noise is None:
+            return variance
+        separate = data.noise.requires_grad and (len(data.noise) > 1 or data.noise.stride(1))
+        if separate or (data.noise != data.noise[0, 0]).any():
+            return None
+        return variance + data.noise[0, 0].to(self.x)
 
     def noise(self) -> Tensor:
         """The noise blocks of the system."""
@@ -128,18 +148,18 @@ class Evidence:
         u = len(self.x)
         terms: list[Term] = []
         for term in self._terms(slice(2)):
-            if isinstance(term, SeparableTerm):
+            if isinstance(term, SeparableTerm | TensorTerm):
                 terms.append(replace(term, kernel=term.kernel[:1, :1].expand(u, u)))
             elif isinstance(term, DenseTerm):
                 terms.append(replace(term, values=term.values[:1, :, :1].expand(u, -1, u, -1)))
             else:
                 terms.append(term.map(lambda side: side[:1].expand(u, -1, -1)))
-        return choose(self._assemble(tuple(terms)), solver)[0]
+        return choose(self._assemble(tuple(terms), solver), solver)[0]
 
     def system(self, solver: Solver | None = None) -> System:
         if 8 * len(self.x) ** 2 > SMALL / 4:
             self.plan(solver)  # refuses before the kernel is evaluated
-        return self._assemble(self._terms(slice(None)))
+        return self._assemble(self._terms(slice(None)), solver)
 
     def residual(self, system: System) -> Tensor:
         """y less its prior mean, as one of the system's vectors; complex if the process is."""

@@ -45,7 +45,7 @@ def leave_one_out(given: Conditioning, by: str) -> Prediction:
     def not_joint(*_: Any) -> NoReturn:
         raise TypeError(f"Each {by} is predicted from different data, so they have no joint law.")
 
-    return Prediction(mean, covariance, not_joint, vector=data.y.ndim == 1)
+    return Prediction(mean, covariance, not_joint, shape=data.row_shape)
 
 
 def fill_gaps(posterior: GaussianProcess, evidence: Evidence) -> Prediction:
@@ -73,4 +73,4 @@ def fill_gaps(posterior: GaussianProcess, evidence: Evidence) -> Prediction:
         data.x, noisy=True, noise_covariance=known, directions=(unit - gain).conj()
     )
     offset = mm(gain, with_precision(data.values, evidence.dtype).where(observed, 0)[..., None])
-    return rest.shifted(offset[..., 0], vector=data.y.ndim == 1)
+    return rest.shifted(offset[..., 0], data.row_shape)

@@ -77,6 +77,13 @@ class Layout:
         rows = torch.arange(len(x), device=x.device)
         return cls(rows, rows, None, None, None, "learned", d)
 
+    @classmethod
+    def by_row(cls, observed: Tensor, has_directions: bool, d: int) -> "Layout":
+        """Every row as it stands, with its gaps and directions left to the system."""
+        rows = torch.arange(len(observed), device=observed.device)
+        mask = None if observed.all() else observed
+        return cls(rows, rows, None, None, mask, "rows" if has_directions else "none", d)
+
     def restore(self, values: Tensor, like: Tensor) -> Tensor:
         """The system's (rows, q) values in the user's shape, NaN wherever `like` is."""
         if self.cells is not None:

@@ -12,7 +12,7 @@ from linear_operator.operators import ConstantDiagLinearOperator, KroneckerProdu
 from torch import Tensor, nn
 
 from .evidence import Evidence
-from .kernels import Covariance
+from .kernels import Coupling, Covariance
 from .layout import Layout
 from .observations import NoiseSource, Observations
 from .operators import BlockOperator, noise_blocks
@@ -23,14 +23,14 @@ class GaussianNoise(_GaussianLikelihoodBase):
     """Learned noise on H, drawn anew for each row, on top of any known noise of the data.
 
     Args:
-        covariance: an `opgp.Covariance`, or None to add nothing.
+        covariance: an `opgp.Covariance` or other coupling, or None to add nothing.
     """
 
-    def __init__(self, covariance: Covariance | None) -> None:
+    def __init__(self, covariance: Coupling | None) -> None:
         super().__init__(noise_covar=covariance)
 
     @property
-    def covariance(self) -> Covariance | None:
+    def covariance(self) -> Coupling | None:
         return self.noise_covar
 
     def _shaped_noise_covar(self, shape: torch.Size, *params: Any, **kwargs: Any) -> LinearOperator:
@@ -54,6 +54,14 @@ class GaussianNoise(_GaussianLikelihoodBase):
             return type(function_dist)(mean, covariance.with_data(sources=sources))
         noise = self._shaped_noise_covar(function_dist.event_shape)
         return type(function_dist)(mean, covariance.evaluate_kernel() + noise)
+
+
+def noise_for(kernel: nn.Module, d: int, is_complex: bool) -> Coupling:
+    """The noise to learn beside `kernel`: a full covariance, unless a coupling names another."""
+    named = (
+        part.noise() for part in kernel.modules() if isinstance(part, Coupling) and part.d == d
+    )
+    return next((noise for noise in named if noise is not None), Covariance(d, complex=is_complex))
 
 
 class StockNoise(nn.Module):

@@ -11,11 +11,18 @@ from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
 from torch import Tensor, nn
 
-from .arrays import ArrayLike, as_inputs, as_tensor
+from .arrays import ArrayLike, as_tensor
 from .evidence import noise_matrix
 from .held_out import fill_gaps, leave_one_out
-from .kernels import Covariance
-from .likelihood import GaussianNoise, ScalarTargets, StockNoise, TargetCovariance, VectorTargets
+from .kernels import Coupling
+from .likelihood import (
+    GaussianNoise,
+    ScalarTargets,
+    StockNoise,
+    TargetCovariance,
+    VectorTargets,
+    noise_for,
+)
 from .means import MeanLike, as_mean
 from .modules import independent_copy
 from .moments import Moments
@@ -72,7 +79,7 @@ class ExactModel(gpytorch.models.ExactGP):
             raise ValueError('transform="log" needs real y and a real kernel.')
         if likelihood is None:
             likelihood = _default_noise(
-                log_of(data) if transform else data, evidence.dtype, is_complex
+                prior.kernel, log_of(data) if transform else data, evidence.dtype, is_complex
             )
         _check_likelihood(likelihood, data, is_complex)
         super().__init__(data.x, data.y, likelihood)
@@ -137,6 +144,7 @@ class ExactModel(gpytorch.models.ExactGP):
             y = as_tensor(y, "y").to(data.y.device)
             if self.complex and not y.is_complex() and y.numel() == 2 * data.y.numel():
                 y = torch.view_as_complex(y.reshape(*data.y.shape, 2))
+            y = y.flatten(1) if y.ndim > 2 else y
             if y.shape != data.y.shape:
                 raise ValueError(
                     f"y has shape {tuple(y.shape)}; the model's has {tuple(data.y.shape)}."
@@ -154,6 +162,7 @@ class ExactModel(gpytorch.models.ExactGP):
         noisy: bool = False,
         noise: ArrayLike | None = None,
         directions: ArrayLike | None = None,
+        at: ArrayLike | None = None,
     ) -> Prediction:
         """The law of the outputs at x, in the units of y.
 
@@ -161,20 +170,21 @@ class ExactModel(gpytorch.models.ExactGP):
             noisy: predicts new observations, by adding the learned noise.
             noise: known variances at the new points, added as well. It implies `noisy`.
             directions: (m, d) or (m, q, d), to predict <a, f(x)>.
+            at: for outputs that are functions, the positions at which to evaluate them.
 
         For a model fresh from `fit`, results carry gradients to x alone, so they convert to NumPy
         as they are. After `model.train()`, or through `model.process`, they reach the parameters.
         """
         process, noisy = self._predictor, noisy or noise is not None
         if not self.transform:
-            return process.predict(x, noisy=noisy, noise=noise, directions=directions)
+            return process.predict(x, noisy=noisy, noise=noise, directions=directions, at=at)
         if directions is not None:
             raise ValueError('directions cannot be predicted under transform="log"; use .sample.')
         if noise is not None:
-            latent = process.predict(x).mean
-            median = latent.exp().reshape(len(latent), self.data.d)
-            noise = log_variances(as_variances(noise, median > 0, latent.ndim), median)
-        return LogNormalPrediction(process.predict(x, noisy=noisy, noise=noise))
+            latent = process.predict(x, at=at).mean
+            median = latent.exp().reshape(len(latent), latent.shape[1:].numel())
+            noise = log_variances(as_variances(noise, median > 0, tuple(latent.shape[1:])), median)
+        return LogNormalPrediction(process.predict(x, noisy=noisy, noise=noise, at=at))
 
     @property
     def _predictor(self) -> GaussianProcess:
@@ -220,7 +230,7 @@ class ExactModel(gpytorch.models.ExactGP):
                 )
         elif not isinstance(x, Observations):
             return model
-        new = observations_of(x, y, noise=noise, directions=directions)
+        new = observations_of(x, y, self.kernel, noise=noise, directions=directions)
         if new.dtype.is_complex and not self.complex:
             raise ValueError("The new y is complex, but the model is real.")
         if isinstance(x, Observations):
@@ -262,7 +272,7 @@ class ExactModel(gpytorch.models.ExactGP):
     def __call__(self, x: ArrayLike) -> MultivariateNormal:
         """In training mode `forward`; in eval mode `predict(x).distribution`."""
         if self.training:
-            x = as_inputs(x).to(self.data.x)
+            x = self.prior.kernel.encode(x).to(self.data.x)
             if x.shape != self.data.x.shape or not torch.allclose(
                 x, self.data.x, rtol=1e-6, atol=0
             ):
@@ -272,7 +282,7 @@ class ExactModel(gpytorch.models.ExactGP):
                 )
             return self.forward(x if x.requires_grad else self.data.x)
         law = self.predict(x).distribution
-        if self.data.is_plain_vector and not self.complex:
+        if not self.data.output_shape and not self.complex:
             return MultivariateNormal(law.loc, law.lazy_covariance_matrix)
         return law
 
@@ -294,7 +304,7 @@ class ExactModel(gpytorch.models.ExactGP):
         covariance = old.noise_covariance
         data = Observations(
             x,
-            old.y if targets is None else targets,
+            old.y.reshape(len(old), *old.row_shape) if targets is None else targets,
             directions=old.directions,
             noise=old.noise,
             noise_covariance=None if covariance is None else covariance.squeeze(0),
@@ -334,7 +344,9 @@ class ExactModel(gpytorch.models.ExactGP):
         if (noise := self._learned_noise()) is not None:
             yield "Learned noise"
             matrix = noise_matrix(NoiseSource(noise), torch.float64, self.data.d)
-            yield from indented(describe_covariance(matrix))
+            yield from indented(
+                describe(noise) if isinstance(noise, Coupling) else describe_covariance(matrix)
+            )
         for module in self.noise_modules:
             yield "Noise of the observations"
             yield from indented(describe(module))
@@ -347,10 +359,12 @@ class ExactModel(gpytorch.models.ExactGP):
             return "\n".join(self._describe())
 
 
-def _default_noise(data: Observations, dtype: torch.dtype, is_complex: bool) -> GaussianNoise:
-    """A full covariance that starts at a tenth of each output's variance."""
-    covariance = Covariance(data.d, complex=is_complex).to(data.x.device, dtype)
-    covariance.approximate(torch.diag(0.1 * Moments.of(data).variances))
+def _default_noise(
+    kernel: Kernel, data: Observations, dtype: torch.dtype, is_complex: bool
+) -> GaussianNoise:
+    """It starts at a tenth of each output's variance."""
+    covariance = noise_for(kernel, data.d, is_complex).to(data.x.device, dtype)
+    covariance.start(torch.diag(0.1 * Moments.of(data).variances))
     return GaussianNoise(covariance)
 
 

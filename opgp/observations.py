@@ -20,7 +20,7 @@ from .arrays import (
     require_finite,
     unpack,
 )
-from .kernels import Covariance, as_operator_kernel
+from .kernels import Coupling, as_operator_kernel
 from .layout import Layout
 from .solvers.linalg import identity
 from .solvers.terms import common_dtype
@@ -38,7 +38,7 @@ class Observations:
 
     Args:
         x: points, (n,) or (n, p).
-        y: (n, d) or (n,), real or complex. NaN means not observed.
+        y: (n, d), (n,) or (n, d1, d2, ...), real or complex. NaN means not observed.
         directions: the vectors a: (n, d) with y (n,), or (n, q, d) with y (n, q). By default y
             holds the outputs themselves.
         noise: known variances: a number, one for each column or each row of y, or y's shape.
@@ -57,11 +57,13 @@ class Observations:
         *,
         directions: ArrayLike | None = None,
         noise: ArrayLike | None = None,
-        noise_covariance: ArrayLike | Covariance | None = None,
+        noise_covariance: ArrayLike | Coupling | None = None,
         noise_kernel: Kernel | None = None,
     ) -> None:
         self.x = as_inputs(x)
         self.y = _as_targets(y, len(self.x))
+        self._shape = tuple(self.y.shape[1:])
+        self.y = self.y.flatten(1) if self.y.ndim > 2 else self.y  # tensors are held flat
         self.directions = None
         if directions is not None:
             self.directions = as_directions(directions, len(self.x))
@@ -70,10 +72,10 @@ class Observations:
                     f"directions must have shape {(*self.y.shape, 'd')} to go with y of shape "
                     f"{tuple(self.y.shape)}, not {tuple(as_tensor(directions, '').shape)}."
                 )
-        self.noise = None if noise is None else as_variances(noise, self.observed, self.y.ndim)
+        self.noise = None if noise is None else as_variances(noise, self.observed, self._shape)
         self.noise_covariance = None
         self.sources: tuple[NoiseSource, ...] = ()
-        if isinstance(noise_covariance, Covariance):
+        if isinstance(noise_covariance, Coupling):
             self.sources += (NoiseSource(noise_covariance),)
         elif noise_covariance is not None:
             self.noise_covariance = as_noise_covariance(noise_covariance, len(self.x), self.d)
@@ -110,8 +112,14 @@ class Observations:
         return (self.values if self.directions is None else self.directions).shape[-1]
 
     @property
-    def is_plain_vector(self) -> bool:
-        return self.y.ndim == 1 and self.directions is None
+    def output_shape(self) -> tuple[int, ...]:
+        """Of f at one point: () for a plain one-dimensional y."""
+        return self._shape if self.directions is None else (self.d,)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """Of one row of y, as it was given."""
+        return self._shape
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -164,7 +172,7 @@ class Observations:
 
 def _as_targets(y: ArrayLike, n: int) -> Tensor:
     targets = as_tensor(y, "y")
-    if targets.ndim not in (1, 2) or len(targets) != n or 0 in targets.shape[1:]:
+    if targets.ndim == 0 or len(targets) != n or 0 in targets.shape[1:]:
         hint = " Pass its transpose." if targets.ndim == 2 and targets.shape[1] == n else ""
         raise ValueError(
             f"y must have shape ({n},) or ({n}, d), one row for each point of x, "
@@ -189,14 +197,16 @@ def as_directions(directions: ArrayLike, n: int) -> Tensor:
     return vectors[:, None] if vectors.ndim == 2 else vectors
 
 
-def as_variances(noise: ArrayLike, observed: Tensor, ndim: int) -> Tensor:
+def as_variances(noise: ArrayLike, observed: Tensor, row_shape: tuple[int, ...]) -> Tensor:
     """Variances for values of the shape of `observed`, as (n, q), or (1, q) if rows share them."""
     variances, (n, q) = as_tensor(noise, "noise").to(observed.device), observed.shape
     if variances.is_complex():
         raise TypeError("noise holds variances E|e|², which are real.")
     shape = tuple(variances.shape)
+    if len(row_shape) > 1 and shape[-len(row_shape) :] == row_shape:
+        variances = variances.flatten(-len(row_shape)).view(-1, q)
     if shape == (n,) and n > 1:
-        if n == q and ndim == 2:
+        if n == q and row_shape:
             raise ValueError(
                 f"noise of shape ({n},) is ambiguous for {n} rows of {n} values: pass "
                 "noise[None, :] for a variance per column, or noise[:, None] for one per row."
@@ -205,7 +215,7 @@ def as_variances(noise: ArrayLike, observed: Tensor, ndim: int) -> Tensor:
     variances = torch.atleast_2d(variances)
     if variances.ndim > 2 or len(variances) not in (1, n) or variances.shape[1] not in (1, q):
         raise ValueError(
-            f"noise of shape {shape} does not broadcast to {(n, q)[:ndim]}. It holds variances; "
+            f"noise of shape {shape} does not broadcast to {(n, *row_shape)}. It holds variances; "
             "pass a matrix between outputs as noise_covariance."
         )
     variances = variances.expand(-1, q)
@@ -252,6 +262,7 @@ def concatenate(parts: Sequence[Observations]) -> Observations:
     y = torch.cat([pad(p.values, (0, q - p.values.shape[1]), value=torch.nan) for p in parts])
     result.y = y[:, 0] if first.y.ndim == 1 and q == 1 else y
     if any(part.directions is not None for part in parts):
+        result._shape = tuple(result.y.shape[1:])
         plain = identity(d, first.x)
         each = [plain.expand(len(p), d, d) if p.directions is None else p.directions for p in parts]
         result.directions = torch.cat([pad(a, (0, 0, 0, q - a.shape[1])) for a in each])
@@ -299,13 +310,18 @@ def _merge_sources(parts: Sequence[Observations]) -> tuple[NoiseSource, ...]:
 
 
 def observations_of(
-    x: ArrayLike | Observations, y: ArrayLike | None, **options: ArrayLike | None
+    x: ArrayLike | Observations,
+    y: ArrayLike | None,
+    kernel: Kernel | None,
+    **options: ArrayLike | None,
 ) -> Observations:
     """The data arguments of `fit` and `update`."""
     if not isinstance(x, Observations):
         if y is None:
             raise TypeError("y is needed, unless x is an opgp.Observations.")
-        return Observations(x, y, **options)
+        return Observations(
+            x if kernel is None else as_operator_kernel(kernel).encode(x), y, **options
+        )
     if given := [name for name, value in {"y": y, **options}.items() if value is not None]:
         raise TypeError(f"x is an Observations, so {given[0]} belongs inside it.")
     return x

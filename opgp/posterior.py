@@ -14,7 +14,9 @@ from .prediction import Prediction
 from .solvers.factorization import Extent
 from .solvers.inverse import Inverse
 from .solvers.linalg import (
+    NotPositiveDefinite,
     diagonal,
+    identity,
     mm,
     on_rows,
     sandwich,
@@ -23,7 +25,16 @@ from .solvers.linalg import (
     white_noise,
 )
 from .solvers.memory import require_memory
-from .solvers.terms import DenseTerm, Noise, SeparableTerm, Terms, flatten, tensors_of, total
+from .solvers.terms import (
+    DenseTerm,
+    Noise,
+    SeparableTerm,
+    TensorTerm,
+    Terms,
+    flatten,
+    tensors_of,
+    total,
+)
 
 _CHUNK = 2**23  # numbers held at once while new points are worked through
 
@@ -36,26 +47,58 @@ class Conditioning:
     inverse: Inverse
     weights: Tensor
 
+    def simulate(self, values: Tensor, noise: Noise, skip: int = 0) -> Tensor:
+        """The weights that draws of f at the observed points would give, once observed with noise.
+
+        `values` already hold the first `skip` noise kernels.
+        """
+        evidence, system = self.evidence, self.inverse.system
+        for kernel, weights in evidence.noise_kernels[skip:]:
+            extra = total(term.draw(noise) for term in kernel.terms(evidence.x, evidence.x))
+            values = values + (extra if weights is None else extra * weights[:, None, None])
+        if (folded := evidence.data.layout.folded(evidence.matrices)) is not None:
+            values = on_rows(folded, values)
+        errors = on_rows(semidefinite_root(system.noise), noise(*system.shape))
+        return system.spread(self.inverse.solve(system.observe(values) + system.mask(errors)))
+
+
+def matching_points(points: Tensor, old: Tensor, name: str = "x") -> Tensor:
+    if points.shape[1] != old.shape[1]:
+        hint = f" For one point, pass {name}[None]." if points.numel() == old.shape[1] else ""
+        raise ValueError(
+            f"{name} has {points.shape[1]} columns, but the data have {old.shape[1]}.{hint}"
+        )
+    return points.to(old)
+
 
 @dataclass(frozen=True)
 class Latent:
     """f at the points x, less its prior mean. `kernels` sum to that of f.
 
-    They are the prior's kernel and then any noise kernels whose noise is predicted too.
+    They are the prior's kernel and then any noise kernels whose noise is predicted too. If `extra`
+    is set, they have that many outputs ahead of the observed ones, and only those are predicted.
     """
 
     kernels: list[OperatorKernel]
     x: Tensor
     given: Conditioning | None
+    extra: int | None = None
 
-    def _terms(self, x1: Tensor, x2: Tensor) -> Terms:
+    def _whole(self, x1: Tensor, x2: Tensor) -> Terms:
         return tuple(term for kernel in self.kernels for term in kernel.terms(x1, x2))
+
+    def _terms(self, x1: Tensor, x2: Tensor, *, observed: bool = False) -> Terms:
+        terms = self._whole(x1, x2)
+        if self.extra is None:
+            return terms
+        new, old = identity(terms[0].shape[1], x1).tensor_split([self.extra])
+        return tuple(term.congruence(new, old if observed else new) for term in terms)
 
     def _cross(self, x: Tensor) -> Terms:
         assert self.given is not None
         evidence = self.given.evidence
         folded = evidence.data.layout.folded(evidence.matrices)
-        return tuple(fold(term, None, folded) for term in self._terms(x, evidence.x))
+        return tuple(fold(term, None, folded) for term in self._terms(x, evidence.x, observed=True))
 
     @cached_property
     def _probe(self) -> Terms:
@@ -75,7 +118,7 @@ class Latent:
         ]
         return slices(len(self.x), _CHUNK // (2 * sum(sizes) + self.d + extra))
 
-    def _regress(self, weights: Tensor) -> Tensor:
+    def regress(self, weights: Tensor) -> Tensor:
         """cross · weights, (m, d, k)."""
         return torch.cat(
             [
@@ -88,7 +131,7 @@ class Latent:
         """(m, d, 1)."""
         if self.given is None or not len(self.x):
             return self.x.new_zeros(len(self.x), self.d, 1)
-        return self._regress(self.given.weights)
+        return self.regress(self.given.weights)
 
     def _prior(self, x: Tensor, extent: Extent) -> Tensor:
         if extent == "joint":
@@ -102,7 +145,14 @@ class Latent:
         prior = self._prior(x, extent)
         if self.given is None:
             return prior
-        return prior - self.given.inverse.explain(self._cross(x), extent)
+        remaining = prior - self.given.inverse.explain(self._cross(x), extent)
+        before, after = (_variances(part.detach(), extent) for part in (prior, remaining))
+        if (after < -(torch.finfo(x.dtype).eps ** 0.2) * before.abs().amax(0)).any():
+            raise NotPositiveDefinite(
+                f"A variance at x is {after.min():.3g}: the kernel is not positive semidefinite on "
+                "the observed and the new points together."
+            )
+        return remaining
 
     def covariance(self, extent: Extent) -> Tensor:
         m, d = len(self.x), self.d
@@ -132,7 +182,7 @@ class Latent:
         if self.given is None:
             return total(term.draw(noise) for term in self._terms(self.x, self.x))
         dense = any(isinstance(term, DenseTerm) for term in self._probe)
-        separable = any(isinstance(term, SeparableTerm) for term in self._probe)
+        separable = any(isinstance(term, SeparableTerm | TensorTerm) for term in self._probe)
         if not dense and (not separable or m * d > m + len(self.given.evidence.x)):
             return self._draw_by_update(noise)
         variances = self._prior(self.x, "variance").flatten()  # they set the rounding error
@@ -142,18 +192,16 @@ class Latent:
     def _draw_by_update(self, noise: Noise) -> Tensor:
         """Matheron's rule: draw f and its observations from the prior, then regress them out."""
         assert self.given is not None
-        evidence, inverse, m = self.given.evidence, self.given.inverse, len(self.x)
-        both, system = torch.cat([self.x, evidence.x]), inverse.system
-        draws = total(term.draw(noise) for term in self._terms(both, both))
-        seen = draws[m:]
-        for kernel, weights in evidence.noise_kernels[len(self.kernels) - 1 :]:
-            extra = total(term.draw(noise) for term in kernel.terms(evidence.x, evidence.x))
-            seen = seen + (extra if weights is None else extra * weights[:, None, None])
-        if (folded := evidence.data.layout.folded(evidence.matrices)) is not None:
-            seen = on_rows(folded, seen)
-        errors = on_rows(semidefinite_root(system.noise), noise(*system.shape))
-        solution = inverse.solve(system.observe(seen) + system.mask(errors))
-        return draws[:m] - self._regress(system.spread(solution))
+        both, m = torch.cat([self.x, self.given.evidence.x]), len(self.x)
+        draws = total(term.draw(noise) for term in self._whole(both, both))
+        weights = self.given.simulate(draws[m:, self.extra :], noise, len(self.kernels) - 1)
+        return draws[:m, : self.extra] - self.regress(weights)
+
+
+def _variances(covariance: Tensor, extent: Extent) -> Tensor:
+    if extent == "joint":
+        return DenseTerm(covariance).diagonal().real
+    return (diagonal(covariance) if extent == "point" else covariance).real
 
 
 @dataclass(frozen=True)
@@ -194,11 +242,11 @@ class Readout:
             draws = draws + on_rows(semidefinite_root(self.noise), noise(*mean.shape))
         return draws.movedim(-1, 0)
 
-    def predict(self, prior_mean: Tensor, dtype: torch.dtype, *, vector: bool) -> Prediction:
+    def predict(self, prior_mean: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Prediction:
         mean = self._read(prior_mean[..., None] + self.latent.mean())[..., 0]
         if not dtype.is_complex and any(
             part is not None and part.is_complex() for part in (mean, self.noise)
         ):
             raise ValueError(COMPLEX_MISMATCH)
         mean = mean.to(dtype)
-        return Prediction(mean, self._covariance, partial(self._draw, mean), vector=vector)
+        return Prediction(mean, self._covariance, partial(self._draw, mean), shape=shape)

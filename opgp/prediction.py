@@ -18,7 +18,8 @@ class Prediction:
     """A Gaussian law of (m, d) values. It is a snapshot: later training does not change it.
 
     Everything but the mean is computed when first read. For a plain one-dimensional y, or one
-    direction for each point, the axes of length d are dropped from every result.
+    direction for each point, the axes of length d are dropped from every result; for
+    tensor-shaped outputs they are unfolded.
 
     A complex prediction is circular, and its variance is E|f - mean|².
     """
@@ -29,10 +30,10 @@ class Prediction:
         covariance: Callable[[Extent], Tensor],
         draw: Callable[[int, torch.Generator | None], Tensor],
         *,
-        vector: bool,
+        shape: tuple[int, ...],
     ) -> None:
-        """`mean` is (m, d), and `draw` returns (count, m, d) values of mean zero."""
-        self._mean, self._covariance, self._draw, self._vector = mean, covariance, draw, vector
+        """`mean` is (m, d), `draw` gives (count, m, d) centred values, and d unfolds to `shape`."""
+        self._mean, self._covariance, self._draw, self._shape = mean, covariance, draw, shape
         self._tracked = torch.is_grad_enabled()
 
     def _second_moments(self, extent: Extent) -> Tensor:
@@ -46,7 +47,8 @@ class Prediction:
             return matrix.view(values.shape)
 
     def _shaped(self, values: Tensor, *output_axes: int) -> Tensor:
-        return values.squeeze(output_axes) if self._vector else values
+        sizes = (self._shape if i in output_axes else [n] for i, n in enumerate(values.shape))
+        return values.reshape([n for group in sizes for n in group])
 
     @property
     def mean(self) -> Tensor:
@@ -111,9 +113,9 @@ class Prediction:
         with torch.set_grad_enabled(self._tracked and torch.is_grad_enabled()):
             return self._shaped(self._mean + self._draw(count, generator), 2)
 
-    def shifted(self, offset: Tensor, *, vector: bool) -> "Prediction":
+    def shifted(self, offset: Tensor, shape: tuple[int, ...]) -> "Prediction":
         """The law of these values plus a constant (m, d)."""
-        return Prediction(self._mean + offset, self._covariance, self._draw, vector=vector)
+        return Prediction(self._mean + offset, self._covariance, self._draw, shape=shape)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={tuple(self.mean.shape)}, dtype={self.mean.dtype})"

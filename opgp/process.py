@@ -1,6 +1,7 @@
 """Priors and posteriors."""
 
 import copy
+import math
 from typing import Any
 
 import gpytorch
@@ -8,9 +9,10 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from .arrays import ArrayLike, as_inputs, as_tensor, with_precision
+from .arrays import ArrayLike, as_tensor, with_precision
 from .evidence import Evidence, noise_matrix
 from .kernels import as_operator_kernel
+from .kernels.functional import covariance_at, extended, space_of
 from .means import MeanLike, as_mean
 from .modules import snapshot
 from .observations import (
@@ -21,11 +23,12 @@ from .observations import (
     as_variances,
     concatenate,
 )
-from .posterior import Conditioning, Latent, Readout
+from .paths import Paths
+from .posterior import Conditioning, Latent, Readout, matching_points
 from .prediction import Prediction
 from .solvers import Report, Solver
 from .solvers.inverse import Inverse
-from .solvers.linalg import sandwich
+from .solvers.linalg import mm, sandwich
 from .solvers.terms import common_dtype, tensors_of, total
 
 
@@ -118,6 +121,7 @@ class GaussianProcess(gpytorch.Module):
         noise: ArrayLike | None = None,
         noise_covariance: ArrayLike | None = None,
         directions: ArrayLike | None = None,
+        at: ArrayLike | None = None,
     ) -> Prediction:
         """The law of f(x), or of <a, f(x)> for `directions` a of shape (m, d) or (m, q, d).
 
@@ -126,49 +130,63 @@ class GaussianProcess(gpytorch.Module):
                 belongs to the old points and is never reused.
             noise: known variances to add, as for `Observations`.
             noise_covariance: a known covariance on H to add, (d, d) or (m, d, d).
+            at: for outputs that are functions, the positions at which to evaluate them.
         """
         frozen = self._frozen()
         given = self._conditioning(frozen)
         x = self._as_new_points(x, given)
-        kernels, on_outputs = [frozen.kernel], []
         sources = given.evidence.data.sources if given is not None and noisy else ()
         if any(source.rows is not None for source in sources):
             raise ValueError(
                 "noisy=True is ambiguous, as the observations have different noise. "
                 "Pass the noise of the new points as noise= or noise_covariance=."
             )
+        kernels = [frozen.kernel]
         kernels += [as_operator_kernel(m) for m, _ in sources if isinstance(m, Kernel)]
         latent = Latent(kernels, x, given)
         m, d = len(x), latent.d
-        on_outputs += [
-            noise_matrix(source, x.dtype, d)[None]
-            for source in sources
-            if not isinstance(source.module, Kernel)
+        mean = frozen.mean.at(x, d)
+        shape = (
+            frozen.kernel.output_shape or (d,)
+            if given is None
+            else given.evidence.data.output_shape
+        )
+        blocks = [
+            noise_matrix(s, x.dtype, d)[None] for s in sources if not isinstance(s.module, Kernel)
         ]
+        if at is not None:
+            if (space := space_of(frozen.kernel)) is None:
+                raise ValueError("at= needs a coupling on functions, such as kernels.Integral.")
+            t = space.positions(at, "at")
+            latent = Latent([extended(kernel, t) for kernel in kernels], x, given, len(t))
+            blocks = [
+                covariance_at(m, space, t, x.dtype)[None]
+                for m, _ in sources
+                if not isinstance(m, Kernel)
+            ]
+            mean, d, shape = mm(mean, space.synthesis(t).to(x).T), len(t), (len(t),)
         if noise_covariance is not None:
-            on_outputs.append(as_noise_covariance(noise_covariance, m, d).to(x.device))
-        blocks = [with_precision(part, x.dtype).clone() for part in on_outputs]
+            blocks.append(as_noise_covariance(noise_covariance, m, d).to(x.device))
+        blocks = [with_precision(part, x.dtype).clone() for part in blocks]
 
-        matrices, vector = None, given is not None and given.evidence.data.is_plain_vector
+        matrices = None
         if directions is not None:
             directions = as_tensor(directions, "directions")
-            matrices, vector = as_directions(directions, m), directions.ndim == 2
+            matrices, shape = as_directions(directions, m), tuple(directions.shape[1:-1])
             if matrices.shape[-1] != d:
                 raise ValueError(f"directions have {matrices.shape[-1]} columns; H has {d}.")
             matrices = with_precision(matrices.to(x.device), x.dtype).conj().clone()
             blocks = [sandwich(matrices, part) for part in blocks]
         if noise is not None:
-            every = x.new_ones(m, d if matrices is None else matrices.shape[1], dtype=torch.bool)
-            variances = as_variances(noise, every, 1 if vector else 2)
-            blocks.append(torch.diag_embed(variances.to(x.dtype)))
+            every = x.new_ones(m, math.prod(shape), dtype=torch.bool)
+            blocks.append(torch.diag_embed(as_variances(noise, every, shape).to(x.dtype)))
 
         if given is None:
             is_complex = self.complex or frozen.kernel.output_space(x).complex
         else:
             is_complex = given.weights.is_complex()
         readout = Readout(latent, matrices, total(blocks) if blocks else None)
-        dtype = x.dtype.to_complex() if is_complex else x.dtype
-        return readout.predict(frozen.mean.at(x, d), dtype, vector=vector)
+        return readout.predict(mean, x.dtype.to_complex() if is_complex else x.dtype, shape)
 
     def sample(
         self, x: ArrayLike, count: int = 1, *, generator: torch.Generator | None = None
@@ -176,20 +194,47 @@ class GaussianProcess(gpytorch.Module):
         """(count, m, d): joint draws of f(x)."""
         return self.predict(x).sample(count, generator=generator)
 
+    def sample_paths(
+        self,
+        count: int = 1,
+        *,
+        features: int | None = None,
+        anchors: ArrayLike | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Paths:
+        """Draws as functions, which can be evaluated anywhere, again and again.
+
+        They are exact for factored kernels. Otherwise the prior is approximated, and a posterior
+        corrects each prior path exactly, by Matheron's rule.
+
+        Args:
+            features: the number of random frequencies for each stationary scalar kernel. The
+                covariance is then off by about 1/√features of the prior variance.
+            anchors: the points of an orthonormal expansion, to which the observed points are
+                added. Draws are exact there, and too smooth far from them.
+        """
+        with torch.no_grad():
+            frozen = self._frozen()
+            given = self._conditioning(frozen)
+        return Paths(
+            frozen.kernel,
+            frozen.mean,
+            given,
+            count,
+            features=features,
+            anchors=anchors,
+            complex=self.complex,
+            generator=generator,
+        )
+
     def forward(self, x: ArrayLike) -> gpytorch.distributions.MultitaskMultivariateNormal:
         return self.predict(x).distribution
 
     def _as_new_points(self, x: ArrayLike, given: Conditioning | None) -> Tensor:
-        points = as_inputs(x).clone()
+        points = self.kernel.encode(x).clone()
         if given is None:
             return points.to(common_dtype([points, *self.parameters()]).to_real())
-        old = given.evidence.x
-        if points.shape[1] != old.shape[1]:
-            hint = " For one point, pass x[None]." if points.numel() == old.shape[1] else ""
-            raise ValueError(
-                f"x has {points.shape[1]} columns, but the data have {old.shape[1]}.{hint}"
-            )
-        return points.to(old)
+        return matching_points(points, given.evidence.x)
 
     # A prediction works on a copy of the parameters. The factorization is kept for as long as
     # that copy and the data have the same values.

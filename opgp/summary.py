@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .arrays import correlation
-from .kernels import Covariance, Separable, Sum
+from .kernels import Coupling, Covariance
+from .kernels.couplings import Fixed
 
 
 def numbers(label: str, values: Tensor, style: str = ".4g") -> Iterator[str]:
@@ -40,25 +41,23 @@ def indented(lines: Iterator[str]) -> Iterator[str]:
 
 def describe(module: nn.Module) -> Iterator[str]:
     """The module's name, then its constrained parameters and its children, indented."""
-    if isinstance(module, Covariance):
-        yield "Covariance"
+    if isinstance(module, Covariance | Fixed):
+        yield type(module).__name__
         yield from indented(describe_covariance(module.matrix))
         return
-    if not isinstance(module, Kernel):
+    if not isinstance(module, Kernel | Coupling):
         yield f"{type(module).__name__}, {sum(p.numel() for p in module.parameters())} parameters"
         return
     yield type(module).__name__ + (f", nu={module.nu}" if hasattr(module, "nu") else "")
     for name, parameter in module.named_parameters(recurse=False):
         name = name.removeprefix("raw_")
         yield from indented(numbers(name, getattr(module, name, parameter)))
-    if isinstance(module, Separable):
-        yield from indented(describe(module.base_kernel))
-        yield from indented(describe_covariance(module.coupling_matrix()))
-        return
     for name in {"factor", "transform"} & set(dir(module)):
         if isinstance(value := getattr(module, name), Tensor) and not value.requires_grad:
             yield from indented(numbers(name, value))
-    lists = isinstance(module, Sum | AdditiveKernel | ProductKernel)
-    for child in module.kernels if lists else module.children():
-        if isinstance(child, Kernel | Covariance) or any(True for _ in child.parameters()):
+    children = (
+        part for c in module.children() for part in (c if isinstance(c, nn.ModuleList) else [c])
+    )
+    for child in children:
+        if isinstance(child, Kernel | Coupling) or any(True for _ in child.parameters()):
             yield from indented(describe(child))

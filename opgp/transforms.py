@@ -35,7 +35,7 @@ class LogNormalPrediction(Prediction):
     """The law of exp(g) for a Gaussian g, which is `.log`."""
 
     def __init__(self, log: Prediction) -> None:
-        super().__init__(log._mean, log._covariance, log._draw, vector=log._vector)
+        super().__init__(log._mean, log._covariance, log._draw, shape=log._shape)
         self.log = log
 
     @property

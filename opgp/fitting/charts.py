@@ -7,6 +7,7 @@ nearest such term, and K is judged from a few points. A poor guess costs steps, 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ..arrays import deviations, pack, unpack
 from ..solvers.linalg import half_solve, identity, mm, semidefinite_root
-from ..solvers.terms import SeparableTerm, total
+from ..solvers.terms import SeparableTerm, TensorTerm, total
 from .parameters import Coupling, Parameters, Positive
 
 
@@ -73,6 +74,8 @@ class _Picture:
         terms = model.prior.kernel.terms(self.x[:1], self.x[:1])
         self.signal = total(term.dense()[0, :, 0] for term in terms)
         learned = [c.module.matrix for c in parameters.couplings if c.is_noise]
+        if not learned and model.likelihood.covariance is not None:
+            learned = [model.likelihood.covariance.matrix]
         self.noise = total(learned or [torch.diag(0.01 * parameters.variances)])
         self.kernel = self._scalar_kernel()
         self.level = self.kernel.diagonal().real.mean()
@@ -84,9 +87,11 @@ class _Picture:
     def _scalar_kernel(self) -> Tensor:
         kernel = 1e-12 * identity(len(self.x), self.x)
         for term in self.parameters.model.prior.kernel.terms(self.x, self.x):
-            if isinstance(term, SeparableTerm):
-                size = (term.coupling.diagonal().real / self.parameters.variances).mean()
-                kernel = kernel + size * term.kernel
+            if isinstance(term, SeparableTerm | TensorTerm):
+                unit = replace(term, kernel=kernel.new_ones(1, 1))
+                kernel = (
+                    kernel + (unit.diagonal().real / self.parameters.variances).mean() * term.kernel
+                )
         return kernel
 
     def shares(self, own: Tensor, rest: Tensor, *, is_noise: bool) -> tuple[Tensor, Tensor]:

@@ -5,11 +5,11 @@ import warnings
 from typing import Literal
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, MaternKernel
 from tqdm import tqdm
 
 from ..arrays import ArrayLike, first_index
-from ..kernels import Covariance, Separable, as_operator_kernel
+from ..kernels import Covariance, Separable, TensorProduct, as_operator_kernel
 from ..kernels.base import Scaling
 from ..kernels.stock import is_scalar
 from ..means import Mean, MeanLike, as_mean
@@ -64,7 +64,7 @@ def fit(
         raise ValueError(f'transform must be None or "log", not {transform!r}.')
     if max_steps < 1:
         raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
-    given = observations_of(x, y, noise=noise, directions=directions)
+    given = observations_of(x, y, kernel, noise=noise, directions=directions)
     if not len(given):
         raise ValueError("Nothing is observed: x and y have no rows.")
     data = given.convert(lambda tensor: tensor.detach().to(dtype, copy=True))
@@ -74,11 +74,14 @@ def fit(
     )
     modelled = log_of(data) if transform else data
 
+    if kernel is None and len(data.output_shape) > 1:
+        kernel = MaternKernel(2.5, ard_num_dims=like.shape[1])
     if kernel is not None:
         as_operator_kernel(kernel)
         kernel = independent_copy(kernel)
         if is_scalar(kernel, like):
-            kernel = Separable(kernel, Covariance(data.d, complex=is_complex))
+            factors = [Covariance(d, complex=is_complex) for d in data.output_shape or (1,)]
+            kernel = Separable(kernel, TensorProduct(*factors) if factors[1:] else factors[0])
         kernel = as_operator_kernel(kernel).to(like)
         space = kernel.output_space(like)
         if space.d != data.d:

@@ -10,9 +10,9 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean, MultitaskMean
 from torch import Tensor
 
-from ..kernels import Covariance, OperatorKernel
+from ..kernels import Coupling, Covariance, OperatorKernel
 from ..kernels.start import is_untouched, spread
-from ..likelihood import GaussianNoise
+from ..likelihood import GaussianNoise, noise_for
 from ..means import Mean
 from ..models import ExactModel
 from ..moments import Moments
@@ -43,7 +43,7 @@ class Training:
         x = data.x[data.layout.distinct]
         noise = None
         if self.excess_noise:
-            noise = Covariance(data.d, complex=self.complex).to(x)
+            noise = noise_for(kernel, data.d, self.complex).to(x)
         sources = [source.module for source in data.sources]
         modules: list[torch.nn.Module] = [kernel, *sources]
         unset = [
@@ -59,8 +59,8 @@ class Training:
             for module in [noise, *sources]:
                 if isinstance(module, OperatorKernel):
                     module.started(x, 0.1 * moments.covariance)
-                elif isinstance(module, Covariance) and module.is_untouched:
-                    module.approximate(torch.diag(0.1 * moments.variances))
+                elif isinstance(module, Coupling):
+                    module.start(torch.diag(0.1 * moments.variances))
         model = ExactModel(
             data,
             kernel,
@@ -70,11 +70,12 @@ class Training:
         )
         self.cost(model)  # refuses what cannot fit before any work is done
         parameters = Parameters(model, moments.variances, moments.counts.mean().item())
-        if noise is not None:
-            noise.approximate(0.1 * moments.covariance)
+        free_noise = noise if isinstance(noise, Covariance) else None
+        if free_noise is not None:
+            free_noise.approximate(0.1 * moments.covariance)
         if scan:
             lengths = [p for p in parameters.positives if any(p.raw is raw for raw in unset)]
-            self._scan(parameters, lengths, noise)
+            self._scan(parameters, lengths, free_noise)
         return parameters
 
     @staticmethod

@@ -8,7 +8,16 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_tensor, deviations, pack, require_finite, unpack, with_precision
+from ..arrays import (
+    ArrayLike,
+    as_inputs,
+    as_tensor,
+    deviations,
+    pack,
+    require_finite,
+    unpack,
+    with_precision,
+)
 from ..modules import apply_to_points
 from ..solvers.linalg import sandwich
 from ..solvers.terms import Terms
@@ -21,8 +30,8 @@ from .start import start_scalar
 class OperatorKernel(BlockKernel):
     """A kernel whose value K(s, t) is a (d, d) matrix, with K(s, t) = K(t, s)*.
 
-    To write one, subclass this and define `blocks`. Kernels combine as `k1 + k2`, `2.0 * k`,
-    `k * scalar_kernel`, `k.congruence(T)` and `k.warp(module)`, sharing their parameters.
+    To write one, subclass this and define `blocks`. Kernels combine as `k1 + k2`, `k1 - k2`,
+    `2.0 * k`, `k * scalar_kernel`, `k.congruence(T)` and `k.warp(module)`, sharing parameters.
     """
 
     def __add__(self, other: Any) -> "OperatorKernel":
@@ -31,10 +40,19 @@ class OperatorKernel(BlockKernel):
                 f"Cannot add {type(other).__name__} to an operator-valued kernel; give a scalar "
                 "kernel a coupling first, as in kernels.Separable(kernel, coupling)."
             )
+        if isinstance(other, Signed):
+            return other + self
         return Sum(*summands(self), *summands(other))
 
     def __radd__(self, other: Any) -> "OperatorKernel":
         return self if isinstance(other, int) and other == 0 else self + other  # for sum()
+
+    def __sub__(self, other: Any) -> "Signed":
+        if not isinstance(other, OperatorKernel):
+            return NotImplemented
+        if isinstance(other, Signed):
+            return Signed(other.negative, other.positive) + self
+        return Signed(self, other)
 
     def __mul__(self, other: Any) -> "OperatorKernel":
         if isinstance(other, Kernel):
@@ -93,6 +111,12 @@ def summands(kernel: OperatorKernel) -> list[OperatorKernel]:
     return kernel.kernels if isinstance(kernel, Sum) and kernel.active_dims is None else [kernel]
 
 
+def _alike(terms: Terms) -> Terms:
+    if len(sizes := {term.shape[1] for term in terms}) > 1:
+        raise ValueError(f"Kernels with {sorted(sizes)} outputs cannot be added.")
+    return terms
+
+
 class Sum(OperatorKernel):
     """K1 + K2 + ... A sum of `Separable`s is the linear model of coregionalization."""
 
@@ -110,10 +134,7 @@ class Sum(OperatorKernel):
         return max((k.output_scaling for k in self.kernels), key=["each", "shared", "none"].index)
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        terms = tuple(term for kernel in self.kernels for term in kernel.terms(x1, x2))
-        if len(sizes := {term.shape[1] for term in terms}) > 1:
-            raise ValueError(f"Kernels with {sorted(sizes)} outputs cannot be added.")
-        return terms
+        return _alike(tuple(term for kernel in self.kernels for term in kernel.terms(x1, x2)))
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         """Low-rank terms take successive principal components, so that they start apart."""
@@ -129,6 +150,49 @@ class Sum(OperatorKernel):
                 used += coupling.rank
             self._modules[name] = kernel.started(x, covariance / len(self._modules))
         return self
+
+
+class Signed(OperatorKernel):
+    """K1 - K2. It has blocks and a Gram operator, and no process; see `dilation.realize`.
+
+    Its algebra keeps `positive` and `negative` apart.
+    """
+
+    def __init__(self, positive: OperatorKernel, negative: OperatorKernel) -> None:
+        super().__init__()
+        self.positive, self.negative = positive, negative
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        minus = (term.scale(x1.new_tensor(-1)) for term in self.negative.terms(x1, x2))
+        return _alike((*self.positive.terms(x1, x2), *minus))
+
+    def __neg__(self) -> "Signed":
+        return Signed(self.negative, self.positive)
+
+    def __add__(self, other: Any) -> "Signed":
+        if isinstance(other, Signed):
+            return Signed(self.positive + other.positive, self.negative + other.negative)
+        return Signed(self.positive + other, self.negative)
+
+    def __sub__(self, other: Any) -> "Signed":
+        return (
+            self + -other
+            if isinstance(other, Signed)
+            else Signed(self.positive, self.negative + other)
+        )
+
+    def __mul__(self, other: Any) -> "Signed":
+        if isinstance(other, Real | Tensor) and other < 0:
+            return -self * -other
+        return Signed(self.positive * other, self.negative * other)
+
+    __rmul__ = __mul__
+
+    def congruence(self, transform: ArrayLike) -> "Signed":
+        return Signed(self.positive.congruence(transform), self.negative.congruence(transform))
+
+    def warp(self, function: Callable[[Tensor], Tensor]) -> "Signed":
+        return Signed(self.positive.warp(function), self.negative.warp(function))
 
 
 class _Derived(OperatorKernel):
@@ -197,12 +261,19 @@ class Congruence(_Derived):
     def transform(self) -> Tensor:
         return unpack(self.raw_transform)
 
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        return with_precision(self.transform, dtype)
+
+    @property
+    def output_shape(self) -> tuple[int, ...] | None:
+        return (self.transform.shape[1],)
+
     @property
     def output_scaling(self) -> Scaling:
         return "none"  # T says what the outputs are
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        terms, left = self.kernel.terms(x1, x2), with_precision(self.transform, x1.dtype).mH
+        terms, left = self.kernel.terms(x1, x2), self.matrix(x1.dtype).mH
         if left.shape[1] != terms[0].shape[1]:
             raise ValueError(
                 f"transform has {left.shape[1]} rows, but the kernel {terms[0].shape[1]} outputs."
@@ -231,6 +302,9 @@ class Warped(_Derived):
     def __init__(self, kernel: OperatorKernel, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__(kernel)
         self.function = function
+
+    def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
+        return as_inputs(x, name, batched=batched)
 
     def features(self, x: Tensor) -> Tensor:
         values = apply_to_points(self.function, x)

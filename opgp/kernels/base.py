@@ -51,6 +51,16 @@ class BlockKernel(Kernel):
         """
         return "none"
 
+    @property
+    def output_shape(self) -> tuple[int, ...] | None:
+        """The shape of an output, if it is known without evaluating the kernel."""
+        return next((k.output_shape for k in self.children() if isinstance(k, BlockKernel)), None)
+
+    def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
+        """Points as users hold them, as the rows (n, p) that `blocks` and `Observations` take."""
+        inner = next((k for k in self.children() if isinstance(k, BlockKernel)), None)
+        return (as_inputs if inner is None else inner.encode)(x, name, batched=batched)
+
     def blocks(self, x1: ArrayLike, x2: ArrayLike) -> Tensor:
         """K(x1[i], x2[j]) as (n, m, d, d). A subclass receives tensors (n, p) and (m, p)."""
         if type(self).structure is BlockKernel.structure:
@@ -99,8 +109,8 @@ class BlockKernel(Kernel):
 
     def gram(self, x1: ArrayLike, x2: ArrayLike | None = None) -> BlockOperator:
         """The lazy (nd, md) block Gram operator, point-major, real or complex."""
-        left = as_inputs(x1, "x1", batched=True)
-        right = left if x2 is None or x2 is x1 else as_inputs(x2, "x2", batched=True)
+        left = self.encode(x1, "x1", batched=True)
+        right = left if x2 is None or x2 is x1 else self.encode(x2, "x2", batched=True)
         if left.shape[-1] != right.shape[-1]:
             raise ValueError(f"x1 has {left.shape[-1]} columns, but x2 has {right.shape[-1]}.")
         dtype = common_dtype([left, right])

@@ -7,9 +7,33 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import ArrayLike, as_covariance, deviations, pack, unpack, with_precision
+from ..solvers.terms import SeparableTerm, Term
 
 
-class Covariance(gpytorch.Module):
+class Coupling(gpytorch.Module):
+    """A positive semidefinite matrix between outputs. Calling it with a dtype returns it."""
+
+    def __init__(self, *output_shape: int) -> None:
+        super().__init__()
+        self.output_shape, self.d = output_shape, math.prod(output_shape)
+
+    @property
+    def matrix(self) -> Tensor:
+        return self.forward()
+
+    def term(self, kernel: Tensor) -> Term:
+        """kernel ⊗ this."""
+        return SeparableTerm(kernel, self.forward(kernel.dtype.to_real()))
+
+    def start(self, covariance: Tensor) -> None:
+        """Sets the parameters that are still as constructed, to come near `covariance`."""
+
+    def noise(self) -> "Coupling | None":
+        """The form of noise that `fit` should learn beside it; None for a full covariance."""
+        return None
+
+
+class Covariance(Coupling):
     """A learned (d, d) matrix B = W W*, positive semidefinite for every raw value.
 
     Correlations may have either sign, or any phase if `complex`. Read or assign `.matrix`.
@@ -26,12 +50,12 @@ class Covariance(gpytorch.Module):
     def __init__(
         self, d: int, *, rank: int | None = None, complex: bool = False, diagonal: bool = False
     ) -> None:
-        super().__init__()
+        super().__init__(d)
         if d < 1 or (rank is not None and not 1 <= rank <= d):
             raise ValueError(f"Covariance needs 1 <= rank <= d, but got d={d} and rank={rank}.")
         if diagonal and (complex or rank is not None):
             raise ValueError("A diagonal Covariance is real and has full rank; drop the options.")
-        self.d, self.rank, self.complex, self.diagonal = d, rank or d, complex, diagonal
+        self.rank, self.complex, self.diagonal = rank or d, complex, diagonal
         self.raw_factor = nn.Parameter(self._neutral().to(torch.get_default_dtype()))
         self.register_buffer("scale", torch.ones(d))
         self._assigned = False
@@ -99,6 +123,10 @@ class Covariance(gpytorch.Module):
         self.scale.copy_(scale)
         self.raw_factor.copy_(pack(factor))
         self._assigned = True
+
+    def start(self, covariance: Tensor) -> None:
+        if self.is_untouched:
+            self.approximate(covariance)
 
     def extra_repr(self) -> str:
         options = [f"rank={self.rank}"] * (self.rank < self.d)

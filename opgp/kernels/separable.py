@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_covariance, pack, unpack, with_precision
-from ..solvers.terms import SeparableTerm, Terms
+from ..arrays import ArrayLike
+from ..solvers.terms import Terms
 from .algebra import OperatorKernel, require_scalar
 from .base import Scaling
-from .covariance import Covariance
+from .couplings import Fixed, Isotropic, TensorProduct, as_coupling
+from .covariance import Coupling, Covariance
 from .scalar import scalar_gram
 from .start import start_scalar
 
@@ -20,44 +20,40 @@ class Separable(OperatorKernel):
 
     Args:
         base_kernel: k, any scalar GPyTorch kernel.
-        coupling: B, a fixed Hermitian positive semidefinite (d, d) matrix, or an
-            `opgp.Covariance` to learn it.
+        coupling: B: a fixed Hermitian positive semidefinite (d, d) matrix, an `opgp.Covariance`
+            to learn it, or another `Coupling`. `.coupling.matrix` reads it in every case.
     """
 
-    def __init__(
-        self, base_kernel: Kernel, coupling: Covariance | ArrayLike, **kwargs: Any
-    ) -> None:
+    def __init__(self, base_kernel: Kernel, coupling: Coupling | ArrayLike, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         require_scalar(base_kernel, "base_kernel")
-        self.base_kernel = base_kernel
-        if isinstance(coupling, Covariance):
-            self.coupling: Covariance | None = coupling
-        else:
-            self.coupling = None
-            self.register_buffer("fixed_coupling", pack(as_covariance(coupling, "coupling")))
-
-    def coupling_matrix(self, dtype: torch.dtype = torch.float64) -> Tensor:
-        """B, whether learned or fixed."""
-        if self.coupling is None:
-            return with_precision(unpack(self.fixed_coupling), dtype)
-        return self.coupling(dtype)
+        self.base_kernel, self.coupling = base_kernel, as_coupling(coupling)
 
     @property
     def output_scaling(self) -> Scaling:
-        return "none" if self.coupling is None else "each"
+        parts = [part for part in self.coupling.modules() if isinstance(part, Coupling)]
+        return "none" if all(isinstance(part, Fixed | TensorProduct) for part in parts) else "each"
+
+    @property
+    def output_shape(self) -> tuple[int, ...] | None:
+        return self.coupling.output_shape
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         kernel = scalar_gram(self.base_kernel, x1, x2)
         if kernel.shape[-2:] != (x1.shape[-2], x2.shape[-2]):
             raise ValueError("base_kernel must be scalar, but has several outputs per input.")
-        return (SeparableTerm(kernel, self.coupling_matrix(x1.dtype)),)
+        return (self.coupling.term(kernel),)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
-        if self.coupling is not None and self.coupling.is_untouched:
-            start_scalar(self.base_kernel, x)
-            level = scalar_gram(self.base_kernel, x[:, None], x[:, None]).real.mean().item()
-            self.coupling.approximate(covariance / (level or 1))
-        else:
-            size = self.coupling_matrix().trace().real.item() or 1
-            start_scalar(self.base_kernel, x, covariance.trace().real.item() / size)
+        def level() -> float:
+            return scalar_gram(self.base_kernel, x[:, None], x[:, None]).real.mean().item() or 1
+
+        has_size = any(
+            isinstance(part, Covariance | Isotropic | ScaleKernel) for part in self.modules()
+        )
+        if self.output_scaling == "each" and not has_size:
+            self.base_kernel = ScaleKernel(self.base_kernel).to(x)
+        self.coupling.start(covariance / level())
+        wanted = covariance.trace().real.item() / (self.coupling.matrix.trace().real.item() or 1)
+        start_scalar(self.base_kernel, x, wanted)
         return self

@@ -1,5 +1,6 @@
 """Starting values for GPyTorch's scalar kernels, taken from the data."""
 
+from gpytorch import Module
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from torch import Tensor
 
@@ -40,8 +41,8 @@ def is_untouched(raw: Tensor) -> bool:
     return raw.requires_grad and not raw.any()
 
 
-def assign(kernel: Kernel, name: str, value: Tensor) -> None:
+def assign(module: Module, name: str, value: Tensor) -> None:
     """Sets the raw parameter `name` to give `value`, wherever its constraint allows that."""
-    raw = getattr(kernel, name)
-    wanted = kernel.constraint_for_parameter_name(name).inverse_transform(value.to(raw))
+    raw = getattr(module, name)
+    wanted = module.constraint_for_parameter_name(name).inverse_transform(value.to(raw))
     raw.data.copy_(wanted.where(wanted.isfinite(), raw.data))

@@ -14,17 +14,23 @@ from gpytorch.kernels import (
 from torch import Tensor
 
 from ..solvers.terms import DenseTerm, SeparableTerm, Terms
-from .algebra import OperatorKernel
+from .algebra import OperatorKernel, Signed
 from .base import Scaling
 from .scalar import active, scalar_gram
 from .separable import Separable
 from .start import start_scalar
 
 
-def as_operator_kernel(kernel: Kernel, name: str = "kernel") -> OperatorKernel:
+def as_operator_kernel(
+    kernel: Kernel, name: str = "kernel", *, signed: bool = False
+) -> OperatorKernel:
     """`kernel` itself if it is one, or else a view of it that shares its parameters."""
     if not isinstance(kernel, Kernel):
         raise TypeError(f"{name} must be an opgp or GPyTorch kernel, not {type(kernel).__name__}.")
+    if not signed and any(isinstance(part, Signed) for part in kernel.modules()):
+        raise ValueError(
+            f"{name} is a difference of kernels, which has no process; see dilation.realize."
+        )
     if kernel.batch_shape:
         raise ValueError(f"{name} has batch shape {tuple(kernel.batch_shape)}; pass {name}[i].")
     return kernel if isinstance(kernel, OperatorKernel) else Stock(kernel)

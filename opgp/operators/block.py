@@ -27,6 +27,7 @@ from ..solvers.terms import (
     Term,
     common_dtype,
     flatten,
+    multiplied_out,
     rebuild,
     tensors_of,
     total,
@@ -104,7 +105,7 @@ class BlockOperator(ExactOperator):
         element = self._map(lambda tensor: tensor[batch_index]) if batch_index else self
         d, first = self.block_shape[1], self._args[0]
         noise = first.new_zeros(1, d, d) if element.noise is None else element.noise
-        return System(element.terms, noise)
+        return System(tuple(map(multiplied_out, element.terms)), noise)
 
     # Values
 

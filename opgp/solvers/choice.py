@@ -28,6 +28,7 @@ from .projections import (
     signal_range,
 )
 from .system import System
+from .tensor import TensorEigen
 from .terms import FactoredTerm, common_dtype
 
 _CALL = 1e6  # a torch call on small tensors
@@ -73,6 +74,8 @@ def _weight(dtype: torch.dtype) -> int:
 
 def _obstacle(system: System) -> str | None:
     """Why the system is not a sum of Kronecker products on a grid, if it is not."""
+    if system.is_isotropic:
+        return "the coupling is a tensor product and the noise isotropic"
     if len(system.separable_terms) < len(system.terms):
         return "the kernel is not a sum of separable terms"
     if system.directions is not None:
@@ -87,6 +90,14 @@ def _obstacle(system: System) -> str | None:
 def plans(system: System) -> Iterator[Plan]:
     """Every exact way to factor the system."""
     size, weight = system.size, _weight(system.dtype)
+    if system.is_isotropic:
+        sides = [len(tensor) for tensor in system.terms[0].tensors]
+        flops = weight * sum(11 * side**3 + 10 * size * side for side in sides)
+        numbers = 4 * sum(side**2 for side in sides) + 6 * size
+        yield Plan(
+            ("eigendecomposition of each factor",), flops, numbers, partial(TensorEigen, system)
+        )
+        return
     flops = weight * (1.1 * size**3 + (400 + 400 * len(system.terms)) * size**2) + 100 * _CALL
     yield Plan(("dense",), flops, 3 * size**2, partial(DenseCholesky, system))
     # The next two need invertible noise.

@@ -29,7 +29,7 @@ from .linalg import (
     squared_modulus,
 )
 from .system import System
-from .terms import SeparableTerm, Terms, total
+from .terms import SeparableTerm, TensorTerm, Terms, multiplied_out, total
 
 
 class Basis(NamedTuple):
@@ -122,11 +122,13 @@ class Decoupled(Factorization):
         return blocks.transpose(1, 2) if extent == "joint" else blocks
 
     def explain_cost(self, cross: Terms) -> int:
-        return 2 * self.system.shape[0] if sole_separable(cross) else super().explain_cost(cross)
+        fast = len(cross) == 1 and isinstance(cross[0], SeparableTerm | TensorTerm)
+        return 2 * sum(self.system.shape) if fast else super().explain_cost(cross)
 
 
 def sole_separable(terms: Terms) -> SeparableTerm | None:
-    return terms[0] if len(terms) == 1 and isinstance(terms[0], SeparableTerm) else None
+    term = multiplied_out(terms[0]) if len(terms) == 1 else None
+    return term if isinstance(term, SeparableTerm) else None
 
 
 def column_products(whitened: Tensor, joint: bool) -> Tensor:
@@ -175,10 +177,13 @@ class KernelEigen(Decoupled):
     """
 
     def _factor(self) -> Tensor:
+        return self._decompose(self.basis.signal[0], self.basis.noise)
+
+    def _decompose(self, signal: Tensor, noise: Tensor) -> Tensor:
         if not math.isfinite(self.kernels[0].sum().abs().item()):
             raise NotPositiveDefinite("the kernel is not finite")
         self.values, self.vectors = torch.linalg.eigh(self.kernels[0])
-        spectrum = torch.addr(self.basis.noise, self.values, self.basis.signal[0])
+        spectrum = torch.addr(noise, self.values, signal)
         if not (spectrum > 2 * torch.finfo(spectrum.dtype).eps * spectrum.amax(0).abs()).all():
             raise NotPositiveDefinite("the covariance is not positive definite")
         self.precisions = spectrum.reciprocal()

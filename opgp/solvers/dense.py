@@ -12,33 +12,38 @@ from .system import System
 from .terms import Terms, total
 
 
+def _panels(system: System) -> Iterator[slice]:
+    return slices(system.size, max(256, system.size // 16))
+
+
+def _block_entries(system: System) -> tuple[Tensor, Tensor, Tensor]:
+    """Which entries of the (n, q, q) diagonal blocks exist, and their rows and columns in C."""
+    count = torch.arange(1, system.size + 1, device=system.noise.device)
+    position = system.pad(count[:, None]) - 1
+    first, second = torch.broadcast_tensors(position, position.mT)
+    both = (first >= 0) & (second >= 0)
+    return both, first[both], second[both]
+
+
+def assemble(system: System, *, lower: bool) -> Tensor:
+    """C on the observed values. If `lower`, only its lower triangle is sure to be filled."""
+    entries = system.entries
+    matrix = system.noise.new_zeros(system.size, system.size, dtype=system.dtype)
+    for rows in _panels(system):
+        columns = slice(rows.stop if lower else None)
+        for term in system.terms:
+            matrix[rows, columns] += term.entries(entries.take(rows), entries.take(columns))
+    same_row, first, second = _block_entries(system)
+    matrix[first, second] += system.noise.expand(same_row.shape)[same_row]
+    return matrix
+
+
 class DenseCholesky(Factorization):
     """N³/3 operations for N values, and twice as many again for the gradient."""
 
     def __init__(self, system: System) -> None:
-        self.system = system
-        entries = system.entries
-        matrix = system.noise.new_zeros(system.size, system.size, dtype=system.dtype)
-        for rows in self._panels():
-            lower = entries.take(slice(rows.stop))
-            for term in system.terms:
-                matrix[rows, : rows.stop] += term.entries(entries.take(rows), lower)
-        same_row, first, second = self._block_entries
-        matrix[first, second] += system.noise.expand(same_row.shape)[same_row]
-        self.factor = cholesky(matrix)
+        self.system, self.factor = system, cholesky(assemble(system, lower=True))
         self.logdet = factor_logdet(self.factor)
-
-    def _panels(self) -> Iterator[slice]:
-        return slices(self.system.size, max(256, self.system.size // 16))
-
-    @cached_property
-    def _block_entries(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Which entries of the (n, q, q) diagonal blocks exist, and their rows and columns in C."""
-        count = torch.arange(1, self.system.size + 1, device=self.system.noise.device)
-        position = self.system.pad(count[:, None]) - 1
-        first, second = torch.broadcast_tensors(position, position.mT)
-        both = (first >= 0) & (second >= 0)
-        return both, first[both], second[both]
 
     @cached_property
     def _inverse(self) -> Tensor:
@@ -52,14 +57,14 @@ class DenseCholesky(Factorization):
         leaves = [tensor.detach().requires_grad_() for tensor in self.system.tensors]
         terms = self.system.with_tensors(leaves).terms
         with torch.enable_grad():
-            for rows in self._panels():
+            for rows in _panels(self.system):
                 panel = total(term.entries(entries.take(rows), entries) for term in terms)
                 panel.backward(inverse[rows] if panel.is_complex() else inverse[rows].real)
         gradient = [leaf.grad for leaf in leaves if leaf.grad is not None]
         return [*gradient, self.system.pool(self.inverse_blocks())]
 
     def inverse_blocks(self) -> Tensor:
-        same_row, first, second = self._block_entries
+        same_row, first, second = _block_entries(self.system)
         blocks = self.factor.new_zeros(same_row.shape)
         return blocks.masked_scatter_(same_row, self._inverse[first, second])
 

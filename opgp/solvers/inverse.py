@@ -80,6 +80,16 @@ class Inverse:
         """C⁻¹ rhs, for vectors (n, q, k)."""
         return _Solve.apply(self.factorization, rhs, *self.system.tensors)
 
+    @torch.no_grad()
+    def require_range(self, rhs: Tensor) -> None:
+        """Raises if no solution of C x = rhs exists, which jitter would otherwise hide."""
+        miss = (self.system.matmul(self.solve(rhs)) - rhs).norm() / rhs.norm()
+        if miss > 10 * torch.finfo(rhs.dtype).eps ** 0.3:
+            raise ValueError(
+                f"y cannot occur: its covariance is singular, and a fraction {miss:.3g} of y lies "
+                "outside its range. Check for contradictory values, or allow noise."
+            )
+
     def quadratic_logdet(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
         """y* C⁻¹ y for each of the k vectors y, and log det C."""
         return _QuadraticLogdet.apply(self.factorization, rhs, *self.system.tensors)

@@ -1,6 +1,6 @@
 """Dense building blocks for real and complex tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -72,8 +72,18 @@ def on_outputs(matrix: Tensor, values: Tensor) -> Tensor:
     return mm(values.mT.flatten(-3, -2), matrix.mT).unflatten(-2, (n, k)).mT
 
 
+def on_kronecker(factors: Sequence[Tensor], columns: Tensor) -> Tensor:
+    """(A1 ⊗ A2 ⊗ ...) applied to columns (N, k)."""
+    values = columns.reshape(*(factor.shape[1] for factor in factors), columns.shape[1])
+    for factor in factors:  # each pass moves the axis it has dealt with to the back
+        values = mm(values.flatten(1).T, factor.T).reshape(*values.shape[1:], len(factor))
+    return values.flatten(1).T
+
+
 def on_rows(blocks: Tensor, values: Tensor) -> Tensor:
     """A block diagonal matrix, given by one block or by n, applied to values (..., n, d, k)."""
+    if blocks.shape[-2:] == (1, 1):  # multiples of the identity
+        return blocks * values
     if blocks.shape[-3] == 1:
         return on_outputs(blocks[..., 0, :, :], values)
     return mm(blocks, values)

@@ -17,6 +17,7 @@ from .linalg import (
     identity,
     mm,
     on_outputs,
+    on_rows,
     sandwich,
     sum_rows,
 )
@@ -156,11 +157,6 @@ class PointStatistics:
         self.summary = mm(self.reduced.noise, mm(weighted, recover[self.points]).mH)  # M, by row
 
 
-def _times(blocks: Tensor, values: Tensor) -> Tensor:
-    """Each row's block times its values, where a (1, 1) block is a multiple of the identity."""
-    return blocks * values if blocks.shape[1:] == (1, 1) else mm(blocks, values)
-
-
 class Collapsed(Factorization):
     def __init__(self, statistics: PointStatistics | Replicates, inner: Factorization) -> None:
         self.system, self.statistics, self.inner = statistics.system, statistics, inner
@@ -168,12 +164,12 @@ class Collapsed(Factorization):
 
     def solve(self, rhs: Tensor) -> Tensor:
         stats, u = self.statistics, self.system.grid[0]
-        summary = sum_rows(_times(stats.summary, rhs), stats.points, u)
-        residual = rhs - _times(stats.fitted, summary[stats.points])
+        summary = sum_rows(on_rows(stats.summary, rhs), stats.points, u)
+        residual = rhs - on_rows(stats.fitted, summary[stats.points])
         # N⁻¹ magnifies what rounding left of the signal in the residual, so project twice.
-        left_over = sum_rows(_times(stats.summary, residual), stats.points, u)
-        residual = residual - _times(stats.fitted, left_over[stats.points])
-        signal = _times(stats.summary.mH, self.inner.solve(summary)[stats.points])
+        left_over = sum_rows(on_rows(stats.summary, residual), stats.points, u)
+        residual = residual - on_rows(stats.fitted, left_over[stats.points])
+        signal = on_rows(stats.summary.mH, self.inner.solve(summary)[stats.points])
         return signal + stats.noise.solve(residual)
 
     def logdet_gradient(self) -> list[Tensor]:
@@ -188,7 +184,7 @@ class Collapsed(Factorization):
     def inverse_blocks(self) -> Tensor:
         stats = self.statistics
         change = (self.inner.inverse_blocks() - stats.precision)[stats.points]
-        return stats.noise.inverse + _times(stats.summary.mH, _times(stats.summary.mH, change).mH)
+        return stats.noise.inverse + on_rows(stats.summary.mH, on_rows(stats.summary.mH, change).mH)
 
     def explain(self, cross: Terms, extent: Extent) -> Tensor:
         if self.statistics.gains is not None:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .linalg import diagonal, mm, squared_modulus, sum_rows
+from .linalg import diagonal, mm, on_rows, squared_modulus, sum_rows
 from .terms import (
     Entries,
     SeparableTerm,
@@ -28,6 +28,7 @@ class System:
     Attributes:
         terms: their sum is G, the Gram matrix of u points and d outputs.
         noise: the diagonal blocks of N, (n, q, q), or (1, q, q) if all rows share one.
+            Beside a lone `TensorTerm` it may be (1, 1, 1), for a multiple of the identity.
         points: for each row, its point. None if row i is point i.
         directions: for each row, the (q, d) matrix that maps f to its values. None for I.
         observed: (n, q), boolean. None if nothing is missing.
@@ -47,7 +48,8 @@ class System:
     @property
     def shape(self) -> tuple[int, int]:
         """(n, q)."""
-        return self.grid[0] if self.points is None else len(self.points), self.noise.shape[-1]
+        n = self.grid[0] if self.points is None else len(self.points)
+        return n, self.grid[1] if self.directions is None else self.directions.shape[1]
 
     @cached_property
     def size(self) -> int:
@@ -67,6 +69,10 @@ class System:
     def separable_terms(self) -> list[SeparableTerm]:
         return [term for term in self.terms if isinstance(term, SeparableTerm)]
 
+    @property
+    def is_isotropic(self) -> bool:
+        return self.noise.shape[-1] < self.shape[1]
+
     def with_tensors(self, tensors: Sequence[Tensor]) -> "System":
         return replace(self, terms=rebuild(map(type, self.terms), tensors), noise=tensors[-1])
 
@@ -85,6 +91,13 @@ class System:
         """A* applied to vectors; the result is on the grid."""
         values = vectors if self.directions is None else mm(self.directions.mH, vectors)
         return values if self.points is None else sum_rows(values, self.points, self.grid[0])
+
+    def signal(self, vectors: Tensor) -> Tensor:
+        """A G A* applied to vectors."""
+        return self.observe(total(term.matmul(self.spread(vectors)) for term in self.terms))
+
+    def matmul(self, vectors: Tensor) -> Tensor:
+        return self.signal(vectors) + self.mask(on_rows(self.noise, vectors))
 
     @cached_property
     def index(self) -> Tensor:
@@ -126,6 +139,8 @@ class System:
         """The gradient of Re <left, C right>."""
         on_grid = self.spread(left), self.spread(right)
         gradient = [part for term in self.terms for part in term.outer_gradient(*on_grid)]
+        if self.is_isotropic:
+            return [*gradient, (left * right.conj()).sum().view(1, 1, 1)]
         if len(self.noise) == 1:
             left, right = (side.transpose(0, 1).flatten(1)[None] for side in (left, right))
         return [*gradient, mm(left, right.mH)]
@@ -138,4 +153,5 @@ class System:
         variances = variances + diagonal(self.noise).real.mean(0)
         # An output that is exactly zero has no scale of its own.
         variances = torch.where(variances == 0, 1, variances)
+        variances = variances.mean(-1, keepdim=True) if self.is_isotropic else variances
         return replace(self, noise=self.noise + torch.diag_embed(jitter * variances))

@@ -1,4 +1,4 @@
-"""The three structures of which a block Gram matrix is a sum.
+"""The structures of which a block Gram matrix is a sum.
 
 A term stands for a matrix indexed by (n points, d outputs) × (m points, e outputs), point-major.
 Its tensors may carry leading batch axes, and may be real or complex independently.
@@ -6,14 +6,14 @@ Its tensors may carry leading batch axes, and may be real or complex independent
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from .linalg import diagonal, mm, on_outputs, on_points, real_form, semidefinite_root
+from .linalg import diagonal, mm, on_kronecker, on_outputs, on_points, real_form, semidefinite_root
 
 Noise = Callable[..., Tensor]
 """Returns white noise of the shape it is given, with one more axis that counts draws."""
@@ -167,6 +167,71 @@ class SeparableTerm(Term):
 
 
 @dataclass(frozen=True)
+class TensorTerm(Term):
+    """kernel ⊗ first ⊗ second. What would mix the last two multiplies them out."""
+
+    kernel: Tensor
+    first: Tensor
+    second: Tensor
+    ranks = (2, 2, 2)
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        (n, m), (a, b), (c, e) = (tensor.shape[-2:] for tensor in self.tensors)
+        return n, a * c, m, b * e
+
+    def separable(self) -> SeparableTerm:
+        return SeparableTerm(self.kernel, flatten(SeparableTerm(self.first, self.second).dense()))
+
+    def dense(self) -> Tensor:
+        return self.separable().dense()
+
+    def diagonal(self) -> Tensor:
+        outputs = SeparableTerm(self.first, self.second).diagonal().flatten(-2)
+        return diagonal(self.kernel)[..., :, None] * outputs[..., None, :]
+
+    def matmul(self, rhs: Tensor) -> Tensor:
+        if rhs.ndim > 3 or any(tensor.ndim > 2 for tensor in self.tensors):
+            return self.separable().matmul(rhs)
+        return on_kronecker(self.tensors, rhs.flatten(0, 1)).unflatten(0, self.shape[:2])
+
+    def transpose(self) -> Term:
+        return self.map(lambda tensor: tensor.mT)
+
+    def scale(self, factor: Tensor) -> Term:
+        return replace(self, first=self.first * factor[..., None, None])
+
+    def congruence(self, left: Tensor | None, right: Tensor | None) -> Term:
+        return self.separable().congruence(left, right)
+
+    def select(self, rows: Tensor | slice, columns: Tensor | slice) -> Term:
+        return replace(self, kernel=self.kernel[..., rows, :][..., columns])
+
+    def hadamard(self, weights: Tensor) -> Term:
+        return replace(self, kernel=self.kernel * weights)
+
+    def real_form(self) -> tuple[Term, ...]:
+        return self.separable().real_form()
+
+    def entries(self, rows: Entries, columns: Entries) -> Tensor:
+        return self.separable().entries(rows, columns)
+
+    def outer_gradient(self, left: Tensor, right: Tensor) -> tuple[Tensor, ...]:
+        left = left.unflatten(1, (len(self.first), len(self.second)))
+        right = right.unflatten(1, (self.first.shape[1], self.second.shape[1]))
+        gradient = []
+        for axis in range(3):  # apply the other two factors, and contract their axes
+            others = [tensor for i, tensor in enumerate(self.tensors) if i != axis]
+            near, far = (side.movedim(axis, 2).flatten(0, 1) for side in (left, right))
+            far = on_kronecker(others, far.flatten(1)).unflatten(1, far.shape[1:])
+            gradient.append(mm(near.transpose(0, 1).flatten(1), far.transpose(0, 1).flatten(1).mH))
+        return tuple(gradient)
+
+    def draw(self, noise: Noise) -> Tensor:
+        return self.map(semidefinite_root).matmul(noise(*self.shape[:2]))
+
+
+@dataclass(frozen=True)
 class FactoredTerm(Term):
     """left · right*, of shapes (n, d, r) and (m, e, r)."""
 
@@ -284,6 +349,10 @@ class DenseTerm(Term):
 
 
 Terms = tuple[Term, ...]
+
+
+def multiplied_out(term: Term) -> Term:
+    return term.separable() if isinstance(term, TensorTerm) else term
 
 
 def flatten(blocks: Tensor) -> Tensor:

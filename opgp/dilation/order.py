@@ -1,0 +1,209 @@
+"""Comparing two positive kernels: order, the Radon-Nikodym derivative, and T-equivalence."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..arrays import ArrayLike
+from ..kernels import OperatorKernel
+from ..operators import LinearMap
+from ..solvers.linalg import on_kronecker, sandwich
+from ..solvers.spectrum import (
+    TOLERANCE,
+    Spectrum,
+    dense_matrix,
+    hermitian_eigen,
+    kronecker_factors,
+    outer_product,
+    require_hermitian,
+    require_positive,
+)
+from ..solvers.terms import common_dtype
+from .factor import Dilation, HypothesisError, dilate
+from .realization import Realization, as_transform, common_gram, signed_parts
+from .rkhs import frozen, sample_points
+
+
+@dataclass(frozen=True, repr=False)
+class RadonNikodym:
+    """Φ = dK1/dK2 on H(K2), with K1(s, t) = V(s)* Φ V(t) and 0 ≤ Φ ≤ I, where V dilates K2.
+
+    Attributes:
+        dilation: V, in whose coordinates `operator` and `root` act.
+    """
+
+    kernel: OperatorKernel  # K1
+    dilation: Dilation
+    rotation: LinearMap  # Φ = rotation · diag(values) · rotation*
+    values: Tensor
+
+    def __repr__(self) -> str:
+        return f"RadonNikodym(rank={len(self.values)})"
+
+    @property
+    def eigenvalues(self) -> Tensor:
+        """The generalised eigenvalues of the two Gram matrices, ascending."""
+        return self.values.sort().values
+
+    def _power(self, power: float) -> LinearMap:
+        return self.rotation @ LinearMap.diagonal_of(self.values**power) @ self.rotation.mH
+
+    @property
+    def operator(self) -> LinearMap:
+        """Φ, lazy."""
+        return self._power(1.0)
+
+    @property
+    def root(self) -> LinearMap:
+        """Φ^½, lazy. Φ^½ V is a factor of K1."""
+        return self._power(0.5)
+
+    @torch.no_grad()
+    def realize(self, T: ArrayLike = 1.0, L: Kernel | None = None) -> Realization:
+        """The realization in which V_K1 is Φ^½ V_K2, so that T12(s) V_K2(s) = Φ^½ V_K2(s).
+
+        Args:
+            L: witnesses L1 - L2. By default L1 = 0 and L2 = T⁺* (K2 - K1) T⁺, for which T12 is
+                constant and equals Φ^½. Other witnesses give only the restricted identity.
+        """
+        k1, k2, x = self.kernel, self.dilation.kernel, self.dilation.x
+        transform = as_transform(T, x, None, self.dilation.d)
+        if L is None:
+            l2: OperatorKernel = (k2 - k1).congruence(torch.linalg.pinv(transform))
+            l1 = 0 * k1.congruence(torch.linalg.pinv(transform))
+        else:
+            l1, l2 = signed_parts(L, "L")
+        gram = common_gram(k1, k2, l1, l2, transform, x, 1e-9)
+        own = dilate(k1, x)
+        framed = replace(own, frame=self.root @ self.dilation.V @ own.pseudoinverse)
+        return Realization.of(framed, self.dilation, dilate(l1, x), dilate(l2, x), transform, gram)
+
+
+def _pair(k1: Kernel, k2: Kernel, x: ArrayLike) -> tuple[OperatorKernel, OperatorKernel, Tensor]:
+    first, second = frozen(k1, "k1"), frozen(k2, "k2")
+    points = sample_points(first, x)
+    if (d := first.output_space(points).d) != (e := second.output_space(points).d):
+        raise ValueError(f"k1 has {d} outputs, but k2 has {e}.")
+    return first, second, points
+
+
+def _factor_pairs(k1: OperatorKernel, k2: OperatorKernel, x: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The two Gram matrices, factor by factor if both are Kronecker products of the same sizes."""
+    terms = k1.terms(x, x), k2.terms(x, x)
+    first, second = map(kronecker_factors, terms)
+    if first is None or second is None or [len(f) for f in first] != [len(f) for f in second]:
+        first, second = ([dense_matrix(part)] for part in terms)
+    return list(zip(first, second, strict=True))
+
+
+@torch.no_grad()
+def radon_nikodym(k1: Kernel, k2: Kernel, x: ArrayLike) -> RadonNikodym:
+    """The derivative of k1 with respect to k2 on the points x: Φ = (V⁺)* G_K1 V⁺.
+
+    Two separable kernels cost O(n³ + d³), and others O((nd)³).
+
+    Raises:
+        HypothesisError: if k1 is not below k2.
+    """
+    first, second, points = _pair(k1, k2, x)
+    factors, spectra, rotations, shares, ratio = [], [], [], [], 1.0
+    for small, large in _factor_pairs(first, second, points):
+        require_hermitian(small)
+        values, vectors = hermitian_eigen(large)
+        require_positive(values, values.abs().max(), "k2")
+        rotated = sandwich(vectors.mH, small)
+        # Against G2 + δI the order is tested on the null space too, and clear of rounding.
+        padded = (values.clamp_min(0) + 1e-9 * values[-1].clamp_min(1e-150)).rsqrt()
+        relative = torch.linalg.eigvalsh(padded[:, None] * rotated * padded)
+        require_positive(relative, relative.abs().max().clamp_min(1e-3), "k1")
+        ratio *= relative[-1].item()
+        keep = values > TOLERANCE * values[-1]
+        scale = values[keep].rsqrt()
+        share, rotation = torch.linalg.eigh(scale[:, None] * rotated[keep][:, keep] * scale)
+        factors.append(vectors[:, keep])
+        spectra.append(values[keep])
+        rotations.append(rotation)
+        shares.append(share.clamp_min(0))
+    if ratio > 1 + 1e-6:
+        how = f"{ratio:.6g} times its variance" if ratio < 1e6 else "variance where it has none"
+        raise HypothesisError(
+            f"k1 is not below k2 on x: in some direction it has, against k2, {how}.", "order", ratio
+        )
+    values, index = outer_product(spectra).sort(descending=True, stable=True)
+    place = index.argsort()
+    rotation = LinearMap(
+        points.new_empty(0, dtype=common_dtype(rotations)),
+        size=(len(index), len(index)),
+        action=lambda columns: on_kronecker(rotations, columns)[index],
+        adjoint=lambda columns: on_kronecker([r.mH for r in rotations], columns[place]),
+    )
+    dilation = Dilation(second, points, Spectrum(factors, index, values))
+    return RadonNikodym(first, dilation, rotation, outer_product(shares).clamp_max(1))
+
+
+def is_below(k1: Kernel, k2: Kernel, x: ArrayLike) -> bool:
+    """Whether k2 - k1 is positive semidefinite on x, so that H(K1) lies in H(K2)."""
+    try:
+        radon_nikodym(k1, k2, x)
+    except HypothesisError:
+        return False
+    return True
+
+
+@torch.no_grad()
+def intertwiner(k1: Kernel, k2: Kernel, x: ArrayLike) -> LinearMap:
+    """The one map U with U V_K2 = V_K1 at all points, for the factors that `dilate` gives.
+
+    Raises:
+        HypothesisError: if there is none, as G_K1 is not zero on the null space of G_K2.
+    """
+    first, second, points = _pair(k1, k2, x)
+    v1, v2 = dilate(first, points), dilate(second, points)
+    result = v1.V @ v2.pseudoinverse
+    factor = v1.dense()
+    missed = ((factor - (v2.pseudoinverse @ (v2.V @ factor.mH)).mH).norm() / factor.norm()).item()
+    if missed > 1e-5:
+        raise HypothesisError(
+            f"No single map takes V_K2 to V_K1: a fraction {missed:.3g} of V_K1 lies on the null "
+            "space of the Gram matrix of k2.",
+            "null space",
+            missed,
+        )
+    return result
+
+
+@torch.no_grad()
+def equivalence(
+    k1: Kernel, k2: Kernel, T: ArrayLike, x: ArrayLike
+) -> tuple[OperatorKernel, OperatorKernel]:
+    """Witnesses L_i = (T⁺)* K_i T⁺ that K1 - K2 = T* (L1 - L2) T on x.
+
+    They exist exactly if K1 - K2 = Π (K1 - K2) Π, with Π = T⁺T: for invertible T, always.
+
+    Raises:
+        HypothesisError: if they do not.
+    """
+    first, second, points = _pair(k1, k2, x)
+    transform = as_transform(T, points, None, first.output_space(points).d)
+    inverse = torch.linalg.pinv(transform)
+    witnesses = first.congruence(inverse), second.congruence(inverse)
+    try:
+        common_gram(first, second, *witnesses, transform, points, 1e-9)
+    except HypothesisError as error:
+        raise HypothesisError(
+            f"k1 and k2 are not T-equivalent on x: a fraction {error.amount:.3g} of their size "
+            "differs on the null space of T.",
+            "equivalence",
+            error.amount,
+        ) from None
+    return witnesses
+
+
+def is_equivalent(k1: Kernel, k2: Kernel, T: ArrayLike, x: ArrayLike) -> bool:
+    try:
+        equivalence(k1, k2, T, x)
+    except HypothesisError:
+        return False
+    return True

@@ -1,0 +1,301 @@
+"""Transfer realizations of a pair of signed kernels with K = T* L T."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..arrays import ArrayLike, as_tensor, require_finite, with_precision
+from ..kernels import OperatorKernel, Signed
+from ..operators import LinearMap
+from ..solvers.linalg import identity, mm, white_noise
+from ..solvers.spectrum import TOLERANCE, dense_matrix
+from ..solvers.terms import common_dtype
+from .factor import Dilation, HypothesisError, dilate
+from .rkhs import frozen, sample_points
+
+
+class CoupledDraws(NamedTuple):
+    """Each is (count, n, d), and k1 + T* l2 = k2 + T* l1 in every draw."""
+
+    k1: Tensor
+    k2: Tensor
+    l1: Tensor
+    l2: Tensor
+
+
+class Diagnosis(NamedTuple):
+    """For each point of the sample, (n,)."""
+
+    smallest_singular_value: Tensor  # of Δ(s), over the norm of V_L2(s)
+    residual: Tensor  # ‖V_K1(s) - T12(s) V_K2(s)‖, over the norm of [V_K2(s); V_L1(s) T]
+
+
+class _Feedback(NamedTuple):
+    gain: Tensor  # B V_L1(s) Δ(s)⁺, as two factors of inner size d
+    inverse: Tensor
+    smallest: Tensor
+    obstruction: Tensor  # the relative size of B V_L1(s) (I - Δ⁺Δ) T
+    scale: Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Realization:
+    """The partial isometry W = [[A, B], [C, D]] with W [V_K2; V_L1 T] = [V_K1; V_L2 T].
+
+    Attributes:
+        k1, k2, l1, l2: the dilations.
+        residual: ‖W X - Y‖ / ‖Y‖ for those two stacks. It is at rounding level unless the Gram
+            matrices have eigenvalues near the cut of 1e-13; W is a partial isometry regardless.
+    """
+
+    k1: Dilation
+    k2: Dilation
+    l1: Dilation
+    l2: Dilation
+    T: Tensor
+    initial: Tensor  # W = final · initial*, both with orthonormal columns
+    final: Tensor
+    residual: float
+
+    @classmethod
+    def of(
+        cls, k1: Dilation, k2: Dilation, l1: Dilation, l2: Dilation, transform: Tensor, gram: Tensor
+    ) -> "Realization":
+        """`gram` is X*X, which equals Y*Y."""
+
+        def stack(top: Dilation, bottom: Dilation) -> Tensor:
+            below = mm(bottom.dense().unflatten(1, (len(top.x), bottom.d)), transform)
+            return torch.cat([top.dense(), below.flatten(1)])
+
+        x, y = stack(k2, l1), stack(k1, l2)
+        values, vectors = torch.linalg.eigh(gram)
+        rank = min(int((values > TOLERANCE * values[-1]).sum()), len(x), len(y))
+        directions = vectors.flip(1)[:, :rank]
+        initial, final = (_isometric_factor(mm(side, directions)) for side in (x, y))
+        miss = mm(final, mm(initial.mH, x)) - y
+        return cls(
+            k1,
+            k2,
+            l1,
+            l2,
+            transform,
+            initial,
+            final,
+            (miss.norm() / y.norm().clamp_min(1e-300)).item(),
+        )
+
+    def __repr__(self) -> str:
+        return f"Realization(rank={self.final.shape[1]}, residual={self.residual:.1e})"
+
+    def _block(self, row: int, column: int) -> LinearMap:
+        left = self.final.tensor_split([self.k1.V.shape[0]])[row]
+        right = self.initial.tensor_split([self.k2.V.shape[0]])[column]
+        return LinearMap.of(left) @ LinearMap.of(right).mH
+
+    @property
+    def W(self) -> LinearMap:
+        return LinearMap.of(self.final) @ LinearMap.of(self.initial).mH
+
+    @property
+    def A(self) -> LinearMap:
+        """H(K2) to H(K1)."""
+        return self._block(0, 0)
+
+    @property
+    def B(self) -> LinearMap:
+        """H(L1) to H(K1)."""
+        return self._block(0, 1)
+
+    @property
+    def C(self) -> LinearMap:
+        """H(K2) to H(L2)."""
+        return self._block(1, 0)
+
+    @property
+    def D(self) -> LinearMap:
+        """H(L1) to H(L2)."""
+        return self._block(1, 1)
+
+    def delta(self, i: int) -> Tensor:
+        """Δ(s) = V_L2(s) - D V_L1(s) at s = x[i]."""
+        return self.l2.at(i) - self.D @ self.l1.at(i)
+
+    def _feedback(self, k2: Tensor, l1: Tensor, l2: Tensor) -> _Feedback:
+        """For batches of the values V(s), (m, r, d)."""
+        delta, size = l2 - self.D @ l1, _norms(l2)
+        left, singular, right = torch.linalg.svd(delta, full_matrices=False)
+        # Δ is a difference, so its rounding error has the scale of V_L2 and not its own.
+        keep = singular > 1e-7 * size[:, None]
+        inverse = (right.mH * torch.where(keep, 1 / singular, 0)[:, None]) @ left.mH
+        gain = self.B @ l1
+        lost = mm(mm(gain, identity(l2.shape[-1], delta) - inverse @ delta), self.T)
+        scale = torch.hypot(_norms(k2), _norms(mm(l1, self.T))).clamp_min(1e-300)
+        injective = singular.shape[1] == l2.shape[-1]
+        smallest = singular[:, -1] / size.clamp_min(1e-300) if injective else torch.zeros_like(size)
+        return _Feedback(gain, inverse, smallest, _norms(lost) / scale, scale)
+
+    def _checked(self, feedback: _Feedback, name: str) -> _Feedback:
+        worst = feedback.obstruction.argmax()
+        if (amount := feedback.obstruction[worst].item()) > 1e-6:
+            raise HypothesisError(
+                f"Δ has no left inverse at {name.format(worst)}: its smallest singular value is "
+                f"{feedback.smallest[worst]:.3g} of ‖V_L2‖, and T12 V_K2 would miss V_K1 by a "
+                f"fraction {amount:.3g}. Adding one kernel to both parts of L may give it one.",
+                "left inverse",
+                amount,
+            )
+        return feedback
+
+    def _transfer(self, values: list[Tensor], name: str) -> LinearMap:
+        feedback = self._checked(self._feedback(*values), name)
+        return self.A + LinearMap.of(feedback.gain[0]) @ LinearMap.of(feedback.inverse[0]) @ self.C
+
+    def transfer(self, i: int) -> LinearMap:
+        """T12(s) = A + B V_L1(s) Δ(s)⁺ C at s = x[i], lazy. T12(s) V_K2(s) = V_K1(s).
+
+        Off the range of V_K2(s) it depends on the left inverse chosen, and it need not contract.
+
+        Raises:
+            HypothesisError: if that identity fails because Δ(s) has no left inverse.
+        """
+        return self._transfer([v.at(i)[None] for v in (self.k2, self.l1, self.l2)], f"x[{i}]")
+
+    def transfer_at(self, s: ArrayLike) -> LinearMap:
+        """T12 at one new point, given as a batch of one. The sample must span it."""
+        values = [v.extend(s) for v in (self.k1, self.k2, self.l1, self.l2)][1:]
+        if len(values[0]) != 1:
+            raise ValueError(f"s must hold one point, but holds {len(values[0])}.")
+        return self._transfer(values, "s")
+
+    @cached_property
+    def _outputs(self) -> tuple[Tensor, _Feedback]:
+        """T12(s) V_K2(s) at every point, (n, r, d)."""
+        k2, l1, l2 = map(_by_point, (self.k2, self.l1, self.l2))
+        feedback = self._feedback(k2, l1, l2)
+        return self.A @ k2 + mm(feedback.gain, mm(feedback.inverse, self.C @ k2)), feedback
+
+    def diagnose(self) -> Diagnosis:
+        """How near Δ is to losing its left inverse, and what that costs. It never raises."""
+        outputs, feedback = self._outputs
+        return Diagnosis(feedback.smallest, _norms(outputs - _by_point(self.k1)) / feedback.scale)
+
+    def respond(self, z: ArrayLike) -> Tensor:
+        """(T12(s) V_K2(s))* z at every point, (count, n, d), for inputs z, (count, r) in H(K1).
+
+        For white z this has covariance K1.
+        """
+        outputs, feedback = self._outputs
+        self._checked(feedback, "x[{}]")
+        inputs = with_precision(as_tensor(z, "z"), outputs.dtype).to(outputs.device)
+        if inputs.ndim != 2 or inputs.shape[1] != outputs.shape[1]:
+            raise ValueError(
+                f"z must have shape (count, {outputs.shape[1]}), not {tuple(inputs.shape)}."
+            )
+        flat = outputs.transpose(0, 1).flatten(1)
+        return mm(inputs, flat.conj()).unflatten(1, (len(outputs), self.k1.d))
+
+    def sample(self, count: int = 1, *, generator: torch.Generator | None = None) -> CoupledDraws:
+        """Draws of the four processes, each with its own kernel, coupled through W.
+
+        White noise Z drives K2 and L1. W Z, topped up to white noise, drives K1 and L2.
+        """
+        like = self.T.new_empty(0, dtype=common_dtype([self.T, self.initial, self.final]))
+        source, fresh = (
+            white_noise(len(side), count, like=like, generator=generator)
+            for side in (self.initial, self.final)
+        )
+        target = fresh + mm(self.final, mm(self.initial.mH, source) - mm(self.final.mH, fresh))
+        k2, l1 = source.T.tensor_split([self.k2.V.shape[0]], 1)
+        k1, l2 = target.T.tensor_split([self.k1.V.shape[0]], 1)
+        return CoupledDraws(
+            self.k1.expand(k1), self.k2.expand(k2), self.l1.expand(l1), self.l2.expand(l2)
+        )
+
+
+def _by_point(dilation: Dilation) -> Tensor:
+    return dilation.dense().unflatten(1, (len(dilation.x), dilation.d)).transpose(0, 1)
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    return matrices.flatten(1).norm(dim=1)
+
+
+def _isometric_factor(matrix: Tensor) -> Tensor:
+    """The polar factor of a matrix whose columns are orthogonal up to rounding, longest first.
+
+    Gram-Schmidt in that order finds it without letting the noise in the short columns disturb
+    the long ones.
+    """
+    isometry, triangle = torch.linalg.qr(matrix)
+    phases = triangle.diagonal().sgn()
+    return isometry * phases.where(phases != 0, 1)
+
+
+def as_transform(value: ArrayLike, x: Tensor, rows: int | None, columns: int) -> Tensor:
+    """T as a matrix. A number stands for that multiple of the identity."""
+    matrix = with_precision(as_tensor(value, "T").detach(), x.dtype).to(x.device)
+    matrix = matrix * identity(columns, x) if matrix.ndim == 0 else matrix
+    if matrix.ndim != 2 or matrix.shape[1] != columns or rows not in (None, len(matrix)):
+        raise ValueError(
+            f"T must have shape ({rows or 'e'}, {columns}), not {tuple(matrix.shape)}."
+        )
+    require_finite(matrix, "T", "it must be finite")
+    return matrix
+
+
+def signed_parts(kernel: Kernel, name: str) -> tuple[OperatorKernel, OperatorKernel]:
+    kernel = frozen(kernel, name)
+    return (
+        (kernel.positive, kernel.negative) if isinstance(kernel, Signed) else (kernel, 0 * kernel)
+    )
+
+
+def common_gram(
+    k1: OperatorKernel,
+    k2: OperatorKernel,
+    l1: OperatorKernel,
+    l2: OperatorKernel,
+    transform: Tensor,
+    x: Tensor,
+    tolerance: float,
+) -> Tensor:
+    """The Gram matrix of K2 + T* L1 T, once it is seen to equal that of K1 + T* L2 T."""
+    first, second = (
+        dense_matrix((top + bottom.congruence(transform)).terms(x, x))
+        for top, bottom in ((k2, l1), (k1, l2))
+    )
+    size = max(first.abs().max(), second.abs().max())
+    if (gap := (first - second).abs().max()) > tolerance * size:
+        raise HypothesisError(
+            f"K ≠ T* L T on x: they differ by up to {gap:.3g}, a fraction {gap / size:.3g} of the "
+            f"largest entry, where tolerance={tolerance:g} is allowed.",
+            "K = T* L T",
+            (gap / size).item(),
+        )
+    return first
+
+
+@torch.no_grad()
+def realize(
+    K: Kernel, L: Kernel, T: ArrayLike, x: ArrayLike, *, tolerance: float = 1e-9
+) -> Realization:
+    """Realizes K = K1 - K2 from L = L1 - L2 on the points x, in O((nd)³) time.
+
+    Args:
+        K, L: signed kernels. A positive kernel has the negative part zero.
+        T: (outputs of L, outputs of K), possibly singular, with K = T* L T.
+        tolerance: for that identity, relative to the largest entry.
+
+    Raises:
+        HypothesisError: if K ≠ T* L T.
+    """
+    (k1, k2), (l1, l2) = signed_parts(K, "K"), signed_parts(L, "L")
+    points = sample_points(k1, x)
+    transform = as_transform(T, points, l1.output_space(points).d, k1.output_space(points).d)
+    gram = common_gram(k1, k2, l1, l2, transform, points, tolerance)
+    v1, v2, v3, v4 = (dilate(kernel, points) for kernel in (k1, k2, l1, l2))
+    return Realization.of(v1, v2, v3, v4, transform, gram)

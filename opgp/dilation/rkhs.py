@@ -1,0 +1,167 @@
+"""The reproducing kernel Hilbert space of an operator-valued kernel."""
+
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..arrays import ArrayLike, as_inputs, as_tensor, pack, require_finite, unpack, with_precision
+from ..kernels import OperatorKernel, as_operator_kernel
+from ..modules import snapshot
+from ..posterior import matching_points
+from ..solvers.linalg import mm, slices
+from ..solvers.terms import Entries, SeparableTerm, Terms, total
+
+
+def frozen(kernel: Kernel, name: str = "kernel") -> OperatorKernel:
+    return snapshot(as_operator_kernel(kernel, name, signed=True), linked=False)
+
+
+def sample_points(kernel: OperatorKernel, x: ArrayLike) -> Tensor:
+    points = kernel.encode(x).detach().double()
+    if not len(points):
+        raise ValueError("x has no points.")
+    return points.clone()
+
+
+def as_vectors(value: ArrayLike, name: str, x: Tensor, d: int) -> Tensor:
+    """One vector of H for each point, (n, d)."""
+    vectors = with_precision(as_tensor(value, name), x.dtype).to(x.device)
+    if vectors.shape[:1] != x.shape[:1] or vectors.numel() != len(x) * d:
+        raise ValueError(f"{name} must have shape {(len(x), d)}, not {tuple(vectors.shape)}.")
+    require_finite(vectors, name, "it must be finite")
+    return vectors.reshape(len(x), d)
+
+
+class InducedKernel(OperatorKernel):
+    """The scalar kernel <a, K(s, t) b> on pairs (s, a), which `pairs` packs into rows.
+
+    Args:
+        kernel: K, with d outputs.
+        complex: whether the vectors a are complex.
+    """
+
+    def __init__(self, kernel: Kernel, d: int, *, complex: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.kernel, self.d, self.parts = as_operator_kernel(kernel), d, 2 if complex else 1
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (1,)
+
+    def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
+        return as_inputs(x, name, batched=batched)
+
+    def pairs(self, s: ArrayLike, a: ArrayLike) -> Tensor:
+        """Points s and vectors a, (n, d), as inputs of this kernel."""
+        points = self.kernel.encode(s, "s")
+        vectors = as_vectors(a, "a", points, self.d)
+        if vectors.is_complex() and self.parts == 1:
+            raise ValueError("a is complex; build the kernel with complex=True.")
+        vectors = vectors.to(points.dtype.to_complex()) if self.parts == 2 else vectors
+        return torch.cat([points, pack(vectors).flatten(1)], 1)
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        width = self.d * self.parts
+        a, b = (
+            unpack(x[..., -width:].unflatten(-1, (self.d, self.parts))).conj() for x in (x1, x2)
+        )
+        terms = self.kernel.terms(x1[..., :-width], x2[..., :-width])
+        if a.ndim == b.ndim == 2 and not self.batch_shape:
+            sides = [Entries(torch.arange(len(v), device=v.device), v) for v in (a, b)]
+            values = total(term.entries(*sides) for term in terms)
+        else:
+            blocks = total(term.dense() for term in terms)
+            values = (a[..., None, None] * blocks * b.conj()[..., None, None, :, :]).sum((-3, -1))
+        return (SeparableTerm(values, x1.new_ones(1, 1)),)
+
+
+class Element:
+    """The function F(s) = Σ_j K(s, x_j) c_j. Elements of one kernel add, and scale by numbers.
+
+    With one point and c = b it is the section K(·, t) b, and `section.inner(F)` is <b, F(t)>.
+
+    Args:
+        coefficients: c, (n, d).
+    """
+
+    def __init__(self, kernel: Kernel, x: ArrayLike, coefficients: ArrayLike) -> None:
+        self.kernel = frozen(kernel)
+        self.x = sample_points(self.kernel, x)
+        d = self.kernel.output_space(self.x).d
+        self.coefficients = as_vectors(coefficients, "coefficients", self.x, d)
+
+    def __call__(self, s: ArrayLike, a: ArrayLike | None = None) -> Tensor:
+        """F(s), (m, d); or with vectors a, (m, d), the scalar function f(s, a) = <a, F(s)>."""
+        points = matching_points(self.kernel.encode(s, "s"), self.x, "s")
+        chunks = (self.kernel.terms(points[rows], self.x) for rows in slices(len(points), 512))
+        weights = self.coefficients[..., None]
+        values = torch.cat([total(t.matmul(weights) for t in terms) for terms in chunks])[..., 0]
+        if a is None:
+            return values
+        return (as_vectors(a, "a", points, values.shape[1]).conj() * values).sum(1)
+
+    def _require_same_space(self, other: "Element") -> None:
+        points = torch.cat([self.x[:2], matching_points(other.x[:2], self.x)])
+        own, theirs = (element.kernel.blocks(points, points) for element in (self, other))
+        if own.shape != theirs.shape or (own - theirs).abs().max() > 1e-12 * own.abs().max():
+            raise ValueError("The two elements belong to different kernels.")
+
+    def inner(self, other: "Element") -> Tensor:
+        """<self, other>, conjugate linear in `self`."""
+        self._require_same_space(other)
+        return (self.coefficients.conj() * other(self.x)).sum()
+
+    def norm(self) -> Tensor:
+        return self.inner(self).real.clamp_min(0).sqrt()
+
+    def __add__(self, other: "Element") -> "Element":
+        self._require_same_space(other)
+        if torch.equal(self.x, other.x):
+            return Element(self.kernel, self.x, self.coefficients + other.coefficients)
+        coefficients = torch.cat([self.coefficients, other.coefficients])
+        return Element(self.kernel, torch.cat([self.x, other.x]), coefficients)
+
+    def __mul__(self, factor: complex | Tensor) -> "Element":
+        return Element(self.kernel, self.x, factor * self.coefficients)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Element":
+        return -1 * self
+
+    def __sub__(self, other: "Element") -> "Element":
+        return self + -other
+
+
+class Kaczmarz(NamedTuple):
+    function: Element
+    steps: Tensor  # the RKHS norm of each step, (sweeps, n)
+    residual: float  # ‖y - G c‖ / ‖y‖
+
+
+@torch.no_grad()
+def kaczmarz(kernel: Kernel, x: ArrayLike, y: ArrayLike, *, sweeps: int = 100) -> Kaczmarz:
+    """Approaches the interpolant of y, (n, d), by projecting onto one point's values at a time.
+
+    A step is c_i += K(x_i, x_i)⁺ (y - G c)_i, block Gauss-Seidel. It multiplies the error by
+    I - P_i, so the squared norms of the steps and of the last error sum to that of the solution.
+    """
+    kernel = frozen(kernel)
+    points = sample_points(kernel, x)
+    terms = kernel.terms(points, points)
+    targets = as_vectors(y, "y", points, terms[0].shape[1])[..., None]
+    blocks = total(term.dense()[:, 0, :, 0] for term in kernel.terms(*2 * [points[:, None]]))
+    inverses = torch.linalg.pinv(blocks, rtol=1e-13, hermitian=True)
+    columns = [[t.select(slice(None), slice(i, i + 1)) for t in terms] for i in range(len(points))]
+    residual = targets.to(torch.promote_types(targets.dtype, blocks.dtype), copy=True)
+    coefficients, steps = torch.zeros_like(residual), points.new_zeros(sweeps, len(points))
+    for sweep in range(sweeps):
+        for i, column in enumerate(columns):
+            step = mm(inverses[i], residual[i])
+            steps[sweep, i] = (residual[i].conj() * step).sum().real.clamp_min(0).sqrt()
+            coefficients[i] += step
+            residual -= total(term.matmul(step[None]) for term in column)
+    miss = (residual.norm() / targets.norm().clamp_min(1e-300)).item()
+    return Kaczmarz(Element(kernel, points, coefficients), steps, miss)

@@ -1,0 +1,98 @@
+"""Kernels made from a sample: estimated from draws, or the two signs of a Hermitian one."""
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor, nn
+
+from ..arrays import ArrayLike, as_inputs, as_tensor, pack, require_finite, unpack
+from ..kernels import Factored, OperatorKernel, Signed
+from ..kernels.scalar import distances
+from ..paths import Paths
+from ..posterior import matching_points
+from ..solvers.spectrum import Spectrum
+from ..solvers.terms import total
+from .rkhs import frozen, sample_points
+
+
+class _Table(nn.Module):
+    """V(s), known at the points of a sample only."""
+
+    def __init__(self, x: Tensor, values: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("x", x)
+        self.register_buffer("values", pack(values))
+
+    def forward(self, s: Tensor) -> Tensor:
+        gaps, rows = distances(matching_points(s.detach(), self.x), self.x).min(1)
+        if (gaps > 1e-6 * self.x.abs().max()).any():
+            raise ValueError(
+                f"The point {s[gaps.argmax()].tolist()} is not among those where the draws were "
+                "taken. Estimate from `Paths` to get a kernel that is defined everywhere."
+            )
+        return unpack(self.values)[rows]
+
+
+def estimate_kernel(
+    draws: Paths | ArrayLike, x: ArrayLike | None = None, *, centre: bool = True
+) -> Factored:
+    """The average of W(s) W(t)* over draws, as a factored kernel.
+
+    Args:
+        draws: `Paths`, which give a kernel everywhere; or values (count, n, d) at the points x.
+        centre: subtracts the average draw and divides by count - 1. Turn it off if the mean is
+            known to be zero.
+    """
+
+    def factor(values: Tensor) -> Tensor:
+        if len(values) <= centre:
+            raise ValueError(f"draws must number at least {1 + centre}, but are {len(values)}.")
+        values = values.reshape(*values.shape[:2], values.shape[2:].numel())
+        deviations = values - values.mean(0) if centre else values
+        return deviations.conj().transpose(0, 1) / (len(values) - centre) ** 0.5
+
+    if isinstance(draws, Paths):
+        return Factored(lambda s: factor(draws(s)))
+    points, values = as_inputs(x).detach(), as_tensor(draws, "draws")
+    if values.shape[1:2] != (len(points),):
+        raise ValueError(
+            f"draws must have shape (count, {len(points)}, d), not {tuple(values.shape)}."
+        )
+    require_finite(values, "draws", "they must be complete")
+    return Factored(_Table(points, factor(values)))
+
+
+class _Eigenfunctions(nn.Module):
+    """V(s) = |Λ|^-½ U* K(x, s), for some of the eigenvalues of a Hermitian Gram matrix."""
+
+    def __init__(self, kernel: OperatorKernel, x: Tensor, weights: Tensor) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.register_buffer("x", x)
+        self.register_buffer("weights", pack(weights))
+
+    def forward(self, s: Tensor) -> Tensor:
+        terms = self.kernel.terms(matching_points(s, self.x), self.x)
+        return total(term.matmul(unpack(self.weights)) for term in terms).mH
+
+
+class _Part(Factored):
+    def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
+        return self.v.kernel.encode(x, name, batched=batched)  # type: ignore[attr-defined]
+
+
+@torch.no_grad()
+def split(kernel: Kernel, x: ArrayLike) -> Signed:
+    """A Hermitian kernel as K1 - K2 on x: the positive and negative parts of its Gram matrix.
+
+    Both parts are positive kernels everywhere. Their difference is `kernel` wherever one of the
+    two arguments lies in the span of the sample.
+    """
+    kernel = frozen(kernel)
+    points = sample_points(kernel, x)
+    spectrum = Spectrum.of(kernel.terms(points, points), signed=True)
+    weights = spectrum.synthesise(torch.diag(spectrum.values.abs().rsqrt()))
+    weights = weights.unflatten(0, (len(points), kernel.output_space(points).d))
+    positive = spectrum.values > 0
+    return Signed(
+        *(_Part(_Eigenfunctions(kernel, points, weights[..., k])) for k in (positive, ~positive))
+    )

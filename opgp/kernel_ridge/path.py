@@ -1,0 +1,271 @@
+"""Ridge regression at many penalties, from one decomposition.
+
+A matrix T with T K̃ T* = diag(μ) and T L̃ T* = diag(ν) gives (K̃ + λ L̃)⁻¹ = T* diag(s) T, with
+s = 1/(μ + λν), for every λ. When K̃ and L̃ are Kronecker products, so is T.
+
+Leaving out the row I changes the prediction there to leave the residual
+y_I - (K̃c)_I + (K̃C⁻¹)_II ((C⁻¹)_II)⁻¹ c_I. If L̃ does not tie rows together, that is
+((C⁻¹)_II)⁻¹ c_I.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..arrays import ArrayLike, as_tensor, with_precision
+from ..evidence import Evidence
+from ..held_out import leave_one_out
+from ..layout import Layout
+from ..modules import snapshot
+from ..observations import Observations
+from ..process import GaussianProcess
+from ..solvers import Dense, NotPositiveDefinite
+from ..solvers.dense import assemble
+from ..solvers.linalg import (
+    cholesky,
+    half_solve,
+    identity,
+    mm,
+    on_outputs,
+    on_points,
+    sandwich,
+    semidefinite_root,
+    slices,
+    squared_modulus,
+)
+from ..solvers.memory import fits, require_memory
+from ..solvers.spectrum import kronecker_factors
+from ..solvers.system import System
+from ..solvers.terms import SeparableTerm, TensorTerm, multiplied_out
+from .single import Ridge, ridge, weighted
+
+_DENSE_COST = 12  # of a dense decomposition, in units of N³
+
+
+@dataclass(frozen=True, repr=False)
+class RidgePath:
+    """For each of P penalties:
+
+    Attributes:
+        loo_residuals: (P, *y.shape): each row less its prediction from the others; NaN at gaps.
+        norms, objectives: (P,), as for `Ridge`.
+    """
+
+    kernel: Kernel
+    data: Observations
+    penalties: Tensor
+    loo_residuals: Tensor
+    norms: Tensor
+    objectives: Tensor
+
+    def __repr__(self) -> str:
+        return f"RidgePath({len(self.penalties)} penalties, best {self.best_penalty:g})"
+
+    @property
+    def loo_errors(self) -> Tensor:
+        """(P,): the mean squared leave-one-out residual."""
+        return squared_modulus(self.loo_residuals).flatten(1).nanmean(1)
+
+    @property
+    def best_penalty(self) -> float:
+        return self.penalties[self.loo_errors.argmin()].item()
+
+    def __getitem__(self, i: int) -> Ridge:
+        """The regression at `penalties[i]`."""
+        return ridge(self.kernel, self.data, penalty=self.penalties[i].item())
+
+    def best(self) -> Ridge:
+        """The regression with the least leave-one-out error."""
+        return self[int(self.loo_errors.argmin())]
+
+
+class _Pencil(NamedTuple):
+    matrix: Tensor  # T
+    inverse: Tensor
+    signal: Tensor  # μ
+    noise: Tensor  # ν
+
+    @classmethod
+    def of(cls, signal: Tensor, noise: Tensor | None, *, jitter: bool = False) -> "_Pencil":
+        """`noise` None is the identity."""
+        if noise is None or torch.equal(noise, torch.diag(noise.diagonal())):
+            variances = (
+                signal.real.new_ones(len(signal)) if noise is None else noise.diagonal().real
+            )
+            if (variances > 0).all():
+                scale = variances.rsqrt()
+                values, vectors = torch.linalg.eigh(
+                    signal if noise is None else scale[:, None] * signal * scale
+                )
+                return cls(
+                    vectors.mH * scale,
+                    vectors / scale[:, None],
+                    values.clamp_min(0),
+                    torch.ones_like(values),
+                )
+        assert noise is not None
+        level = (signal.trace().real / noise.trace().real).nan_to_num(1.0, 1.0).item() or 1.0
+        factor = (semidefinite_root if jitter else cholesky)(signal + level * noise)
+        whiten = half_solve(factor, identity(len(factor), factor))
+        values, vectors = torch.linalg.eigh(sandwich(whiten, signal))
+        values = values.clamp(0, 1)
+        return cls(vectors.mH @ whiten, factor @ vectors, values, (1 - values) / level)
+
+
+_Results = tuple[Tensor, Tensor, Tensor]
+"""Leave-one-out residuals (P, n, q), squared norms and objectives."""
+
+
+def _scores(
+    rotated: Tensor, precisions: Tensor, signal: Tensor, penalties: Tensor
+) -> tuple[Tensor, Tensor]:
+    """c* K̃ c and λ y* c, with everything flattened to (N,) or (N, P)."""
+    energy = squared_modulus(rotated)
+    return (energy * signal) @ precisions.square(), penalties * (energy @ precisions)
+
+
+def _kronecker_path(
+    points: _Pencil, outputs: _Pencil, y: Tensor, penalties: Tensor, tied: bool
+) -> Iterator[_Results]:
+    """In the outputs' basis each output is a scalar problem, so the blocks are diagonal."""
+    rotated = mm(mm(points.matrix, y), outputs.matrix.T)[..., None]
+    signal, noise = (
+        torch.outer(a, b)[..., None] for a, b in zip(points[2:], outputs[2:], strict=True)
+    )
+    squares = squared_modulus(points.matrix).T
+    for chunk in slices(len(penalties), 2**21 // y.numel()):
+        precisions = torch.addcmul(signal, noise, penalties[chunk]).reciprocal_()
+        solution = rotated * precisions
+        residuals = on_points(points.matrix.mH, solution).div_(on_points(squares, precisions))
+        if tied:
+            leverage = on_points(points.inverse * points.matrix.T, signal * precisions)
+            residuals = (
+                on_points(points.inverse, rotated - signal * solution) + leverage * residuals
+            )
+        scores = _scores(
+            rotated.flatten(), precisions.flatten(0, 1), signal.flatten(), penalties[chunk]
+        )
+        yield on_outputs(outputs.inverse, residuals).movedim(-1, 0), *scores
+
+
+def _dense_path(
+    signal: System, noise: System, y: Tensor, penalties: Tensor, tied: bool
+) -> _Results:
+    matrices = assemble(signal, lower=False), assemble(noise, lower=False)
+    pencil = _Pencil.of(*matrices, jitter=True)
+    values = y.flatten()[signal.index, None]
+    rotated = mm(pencil.matrix, values)
+    precisions = torch.addr(pencil.signal[:, None], pencil.noise, penalties).reciprocal()
+    solutions = mm(pencil.matrix.mH, rotated * precisions)
+    fitted = mm(matrices[0], solutions)
+    miss = (fitted + penalties * mm(matrices[1], solutions) - values)[:, penalties.argmax()]
+    if miss.norm() > 1e-4 * values.norm():
+        raise ValueError("y cannot occur: K̃ + L̃ is singular, and y lies outside its range.")
+
+    def diagonal_blocks(left: Tensor, weights: Tensor) -> Tensor:
+        """Of left · diag(weights) · T, for each column of weights: (P, n, q, q)."""
+        left, right = signal.pad(left), signal.pad(pencil.matrix.mH).conj()
+        rows = [mm((left[:, [a]] * right).flatten(0, 1), weights) for a in range(y.shape[1])]
+        return torch.stack([row.unflatten(0, y.shape) for row in rows], 1).movedim(-1, 0)
+
+    blocks = diagonal_blocks(pencil.matrix.mH, precisions)
+    if signal.observed is not None:
+        blocks = blocks + torch.diag_embed(~signal.observed)
+    residuals = mm(torch.linalg.inv(blocks), signal.pad(solutions).movedim(-1, 0)[..., None])
+    if tied:
+        leverage = diagonal_blocks(pencil.inverse, pencil.signal[:, None] * precisions)
+        residuals = signal.pad(values - fitted).movedim(-1, 0)[..., None] + mm(leverage, residuals)
+    return residuals[..., 0], *_scores(rotated[:, 0], precisions, pencil.signal, penalties)
+
+
+def _one_by_one(kernel: Kernel, data: Observations, penalties: Tensor) -> Iterator[_Results]:
+    for penalty in penalties.tolist():
+        fit = ridge(kernel, data, penalty=penalty)
+        given = fit.process.conditioning()
+        assert given is not None
+        residuals = data.values - leave_one_out(given, "point").mean.reshape(data.values.shape)
+        yield residuals[None], fit.norm.square()[None], fit.objective[None]
+
+
+def _pencils(evidence: Evidence) -> tuple[_Pencil, _Pencil] | None:
+    """For the points and for the outputs, if K̃ and L̃ are Kronecker products."""
+    data, x = evidence.data, evidence.x
+    if data.directions is not None or data.layout.observed is not None:
+        return None
+    noise, tied = evidence.noise(), evidence.noise_kernels
+    if len(noise) > 1 or (tied and noise.any()) or any(rows is not None for _, rows in tied):
+        return None
+    kernels = [evidence.kernel, *(kernel for kernel, _ in tied)]
+    if not all(
+        isinstance(t, SeparableTerm | TensorTerm) for k in kernels for t in k.terms(x[:1], x[:1])
+    ):
+        return None
+    own, *others = (tuple(map(multiplied_out, kernel.terms(x, x))) for kernel in kernels)
+    first, second = (
+        kronecker_factors(own),
+        kronecker_factors(sum(others, ())) if tied else [None, noise[0]],
+    )
+    with suppress(NotPositiveDefinite):
+        if first is not None and second is not None:
+            return _Pencil.of(first[0], second[0]), _Pencil.of(first[1], second[1])
+    return None
+
+
+def _paths(prior: GaussianProcess, data: Observations, penalties: Tensor) -> Iterator[_Results]:
+    layout = Layout.by_row(data.observed, data.directions is not None, data.d)
+    evidence = prior.evidence(data.replace(layout=layout))
+    y, tied = (
+        with_precision(data.values, evidence.dtype).where(data.observed, 0),
+        bool(evidence.noise_kernels),
+    )
+    penalties, size = penalties.to(evidence.x), int(data.observed.sum())
+    cheapest = prior.evidence(data).plan()  # it also checks the shapes and the memory
+    if (pencils := _pencils(evidence)) is not None:
+        yield from _kronecker_path(*pencils, y, penalties, tied)
+        return
+    memory = 8 * size * y.numel() * y.element_size()
+    if not tied and (
+        len(penalties) * cheapest.flops < _DENSE_COST * size**3 or not fits(memory, y.device)
+    ):
+        yield from _one_by_one(prior.kernel, data, penalties)
+        return
+    require_memory(
+        memory, y.device, "This path", "Use fewer points, or call ridge for each penalty."
+    )
+    system = evidence.system(Dense())
+    count = len(evidence.kernel.terms(evidence.x[:1], evidence.x[:1]))
+    signal = replace(system, terms=system.terms[:count], noise=torch.zeros_like(system.noise))
+    nothing = system.terms[0].scale(y.real.new_zeros(()))
+    yield _dense_path(
+        signal, replace(system, terms=system.terms[count:] or (nothing,)), y, penalties, tied
+    )
+
+
+@torch.no_grad()
+def ridge_path(kernel: Kernel, data: Observations, penalties: ArrayLike) -> RidgePath:
+    """`ridge` at each of the positive `penalties`, with the errors of leaving out one row.
+
+    With a separable kernel, complete data and separable L̃ it costs O(n³ + d³), and then
+    O(n² d + n d²) for each penalty. Otherwise it decomposes the dense matrices once, or solves
+    each penalty by itself if that is cheaper.
+    """
+    values = torch.atleast_1d(as_tensor(penalties, "penalties"))
+    if (
+        values.ndim != 1
+        or values.is_complex()
+        or not len(values)
+        or not ((values > 0) & values.isfinite()).all()
+    ):
+        raise ValueError("penalties must be a list of positive numbers.")
+    data = weighted(kernel, data)
+    prior = snapshot(GaussianProcess(kernel, complex=data.dtype.is_complex), linked=False)
+    residuals, norms, objectives = map(torch.cat, zip(*_paths(prior, data, values), strict=True))
+    residuals = residuals.masked_fill(~data.observed, torch.nan).reshape(
+        len(values), len(data), *data.row_shape
+    )
+    return RidgePath(prior.kernel, data, values, residuals, norms.sqrt(), objectives)

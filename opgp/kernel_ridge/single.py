@@ -1,0 +1,142 @@
+"""Ridge regression at one penalty: the posterior mean, read as a minimiser."""
+
+import math
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..arrays import ArrayLike
+from ..dilation import Element
+from ..kernels import Coupling, as_operator_kernel
+from ..kernels.functional import space_of
+from ..observations import NoiseSource, Observations
+from ..posterior import Conditioning
+from ..process import GaussianProcess
+from ..solvers import Report, Solver
+from ..solvers.linalg import on_rows
+
+
+def weighted(kernel: Kernel, data: Observations) -> Observations:
+    """`data` with L̃ as its noise: what it has, or else the identity on its values.
+
+    For whole curves the identity is that of L², so the fit converges as their grid is refined.
+    """
+    if not isinstance(data, Observations):
+        raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
+    if not len(data):
+        raise ValueError("Nothing is observed: data has no rows.")
+    if data.noise is not None or data.noise_covariance is not None or data.sources:
+        return data
+    space = space_of(kernel)
+    if space is not None and data.directions is None and space.d == data.d:
+        return data.replace(noise_covariance=space.white_noise[None].to(data.x))
+    return data.replace(noise=data.x.new_ones(1, data.values.shape[1]))
+
+
+class _Times(Coupling):
+    def __init__(self, coupling: Coupling, factor: float) -> None:
+        super().__init__(*coupling.output_shape)
+        self.coupling, self.factor = coupling, factor
+
+    def forward(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self.factor * self.coupling(dtype)
+
+
+def _penalised(data: Observations, penalty: float) -> Observations:
+    if penalty == 1:
+        return data
+    known = {"noise": data.noise, "noise_covariance": data.noise_covariance}
+    sources = tuple(
+        NoiseSource(
+            _Times(m, penalty) if isinstance(m, Coupling) else penalty * as_operator_kernel(m), rows
+        )
+        for m, rows in data.sources
+    )
+    scaled = {name: penalty * tensor for name, tensor in known.items() if tensor is not None}
+    return data.replace(sources=sources, **scaled)
+
+
+class Ridge:
+    """The F that minimises r* L̃⁻¹ r + penalty · ‖F‖², where r holds the residuals y - <a, F(s)>.
+
+    It is F = Σ_j K(·, s_j) a_j c_j with c = (K̃ + penalty · L̃)⁻¹ y. If L̃ is singular, the residuals
+    are confined to its range.
+
+    Attributes:
+        process: the posterior under the noise penalty · L̃. Its mean is F, and they share one
+            factorization and the kernel's parameters.
+    """
+
+    def __init__(self, process: GaussianProcess, penalty: float) -> None:
+        self.process, self.penalty = process, penalty
+
+    def __repr__(self) -> str:
+        return f"Ridge({self.process.data!r}, penalty={self.penalty:g})"
+
+    def predict(
+        self, x: ArrayLike, *, directions: ArrayLike | None = None, at: ArrayLike | None = None
+    ) -> Tensor:
+        """F(x), (m, d); see `GaussianProcess.predict` for the options.
+
+        Like the other results it has no gradient in the kernel's parameters; `process` has.
+        """
+        return self.process.as_constant().predict(x, directions=directions, at=at).mean
+
+    def _solved(self) -> tuple[Conditioning, Tensor, Tensor]:
+        given = self.process.as_constant().conditioning()
+        assert given is not None
+        y = given.evidence.residual(given.inverse.system)
+        return given, y, given.inverse.solve(y)
+
+    @property
+    def report(self) -> Report:
+        return self._solved()[0].inverse.report
+
+    @property
+    def coefficients(self) -> Tensor:
+        """c, in the shape of y, with zero at its gaps."""
+        given, _, solution = self._solved()
+        data = given.evidence.data
+        values = data.layout.restore(solution[..., 0], data.values).where(data.observed, 0)
+        return values.reshape(len(data), *data.row_shape)
+
+    @property
+    def function(self) -> Element:
+        """F, as an element of the RKHS."""
+        given = self._solved()[0]
+        evidence, weights = given.evidence, given.weights
+        if (folded := evidence.data.layout.folded(evidence.matrices)) is not None:
+            weights = on_rows(folded.mH, weights)
+        return Element(evidence.kernel, evidence.x, weights[..., 0])
+
+    @property
+    def norm(self) -> Tensor:
+        """‖F‖ in the RKHS."""
+        return self.function.norm()
+
+    @property
+    def objective(self) -> Tensor:
+        """The minimum, penalty · y* c."""
+        _, y, solution = self._solved()
+        return self.penalty * (y.conj() * solution).sum().real
+
+
+def ridge(
+    kernel: Kernel, data: Observations, *, penalty: float = 1.0, solver: Solver | None = None
+) -> Ridge:
+    """Kernel ridge regression. Nothing is centred, rescaled or learned.
+
+    Args:
+        data: their noise, of whichever kinds, is L̃. If they have none, L̃ is the identity.
+        penalty: ≥ 0. Zero interpolates.
+    """
+    if not 0 <= penalty < math.inf:
+        raise ValueError(f"penalty must be a number ≥ 0, not {penalty}.")
+    data = weighted(kernel, data)
+    prior = GaussianProcess(kernel, complex=data.dtype.is_complex)
+    result = Ridge(prior.given(_penalised(data, float(penalty)), solver=solver), float(penalty))
+    with torch.no_grad():
+        given, y, _ = result._solved()
+        given.inverse.require_range(y)
+    return result

@@ -1,0 +1,88 @@
+"""Couplings with more structure than a free matrix."""
+
+import math
+from functools import reduce
+
+import torch
+from gpytorch.constraints import Positive
+from torch import Tensor, nn
+
+from ..arrays import ArrayLike, as_covariance, pack, unpack, with_precision
+from ..solvers.terms import TensorTerm, Term
+from .covariance import Coupling
+from .start import assign, is_untouched
+
+
+class Fixed(Coupling):
+    """A given Hermitian positive semidefinite matrix."""
+
+    def __init__(self, matrix: ArrayLike) -> None:
+        matrix = as_covariance(matrix, "coupling")
+        super().__init__(len(matrix))
+        self.register_buffer("raw_matrix", pack(matrix))
+
+    def forward(self, dtype: torch.dtype | None = None) -> Tensor:
+        return with_precision(unpack(self.raw_matrix), dtype or self.raw_matrix.dtype)
+
+
+def as_coupling(coupling: Coupling | ArrayLike) -> Coupling:
+    return coupling if isinstance(coupling, Coupling) else Fixed(coupling)
+
+
+class Isotropic(Coupling):
+    """A learned multiple of the identity."""
+
+    def __init__(self, d: int) -> None:
+        super().__init__(d)
+        self.raw_variance = nn.Parameter(torch.zeros(()))
+        self.register_constraint("raw_variance", Positive())
+
+    @property
+    def variance(self) -> Tensor:
+        return self.raw_variance_constraint.transform(self.raw_variance)
+
+    def forward(self, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.diag(self.variance.to(dtype).expand(self.d))
+
+    def start(self, covariance: Tensor) -> None:
+        if is_untouched(self.raw_variance):
+            assign(self, "raw_variance", covariance.diagonal().real.mean())
+
+
+class TensorProduct(Coupling):
+    """B1 ⊗ B2 ⊗ ..., for outputs of shape (d1, d2, ...). Each factor is a matrix or a coupling.
+
+    With complete data and one noise variance for all values, inference works on the factors, in
+    O(n³ + d1³ + d2³ + n d (n + d1 + d2)). More than two factors are multiplied out into two.
+    """
+
+    def __init__(self, *factors: Coupling | ArrayLike) -> None:
+        if len(factors) < 2:
+            raise ValueError("TensorProduct needs at least two factors.")
+        couplings = [as_coupling(factor) for factor in factors]
+        super().__init__(*(coupling.d for coupling in couplings))
+        self.factors = nn.ModuleList(couplings)
+
+    def _product(self, factors: slice, dtype: torch.dtype | None) -> Tensor:
+        return reduce(torch.kron, (f(dtype).contiguous() for f in list(self.factors)[factors]))
+
+    def forward(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self._product(slice(None), dtype)
+
+    def term(self, kernel: Tensor) -> Term:
+        shape = self.output_shape
+        cut = min(range(1, len(shape)), key=lambda i: math.prod(shape[:i]) + math.prod(shape[i:]))
+        halves = (self._product(half, kernel.dtype) for half in (slice(cut), slice(cut, None)))
+        return TensorTerm(kernel, *halves)
+
+    def start(self, covariance: Tensor) -> None:
+        """Each factor starts from the partial trace over the others."""
+        size, before = covariance.diagonal().real.mean(), 1
+        for factor in self.factors:
+            blocks = covariance.view(2 * (before, factor.d, self.d // (before * factor.d)))
+            partial = torch.einsum("iajibj->ab", blocks) * (factor.d / self.d) / size
+            factor.start(partial * size ** (1 / len(self.factors)))
+            before *= factor.d
+
+    def noise(self) -> Coupling:
+        return Isotropic(self.d)

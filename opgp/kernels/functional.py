@@ -1,0 +1,141 @@
+"""Operators on L² as couplings.
+
+A coupling is the covariance of the coordinates of a random function whose covariance operator is
+the one named. At nodes with weights w, that is g(t_i, t_j) for an integral operator, and
+h(t_i)/w_i on the diagonal for a multiplication. Results then converge as the grid is refined.
+"""
+
+from collections.abc import Callable
+
+import torch
+from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
+from torch import Tensor, nn
+
+from ..arrays import ArrayLike, as_tensor, with_precision
+from ..modules import apply_to_points, snapshot
+from ..solvers.linalg import identity, sandwich
+from .algebra import OperatorKernel, require_scalar
+from .couplings import Isotropic
+from .covariance import Coupling
+from .scalar import scalar_gram
+from .spaces import FunctionSpace, Grid
+from .start import start_scalar
+
+
+class FunctionCoupling(Coupling):
+    def __init__(self, space: FunctionSpace) -> None:
+        if not isinstance(space, FunctionSpace):
+            raise TypeError(f"space must be a kernels.Grid or Basis, not {type(space).__name__}.")
+        super().__init__(space.d)
+        self.space = space
+        self.extra: Tensor | None = None  # positions whose values go ahead of the coordinates
+
+    def at_nodes(self) -> Tensor:
+        """The covariance of the values at the quadrature nodes."""
+        raise NotImplementedError
+
+    def forward(self, dtype: torch.dtype | None = None) -> Tensor:
+        return with_precision(self._matrix(), dtype or self.space.nodes.dtype)
+
+    def _matrix(self) -> Tensor:
+        matrix = self.at_nodes()
+        if not isinstance(self.space, Grid):
+            matrix = sandwich(self.space.analysis, matrix)
+        if self.extra is None:
+            return matrix
+        synthesis = self.space.synthesis(self.extra)
+        return sandwich(torch.cat([synthesis, identity(self.d, synthesis)]), matrix)
+
+    def noise(self) -> Coupling:
+        return CurveNoise(self.space)
+
+
+class Integral(FunctionCoupling):
+    """(T f)(t) = ∫ g(t, u) f(u) du, for a scalar GPyTorch kernel g: curves as smooth as g."""
+
+    def __init__(self, space: FunctionSpace, kernel: Kernel) -> None:
+        super().__init__(space)
+        require_scalar(kernel, "kernel")
+        self.kernel = kernel
+
+    def _gram(self, t: Tensor) -> Tensor:
+        points = t[:, None]
+        return scalar_gram(self.kernel, points, points)
+
+    def at_nodes(self) -> Tensor:
+        return self._gram(self.space.nodes)
+
+    def _matrix(self) -> Tensor:
+        if self.extra is not None and isinstance(self.space, Grid):  # g is known between the nodes
+            return self._gram(torch.cat([self.extra, self.space.nodes]))
+        return super()._matrix()
+
+    def start(self, covariance: Tensor) -> None:
+        values = sandwich(self.space.synthesis(self.space.nodes), covariance)
+        start_scalar(self.kernel, self.space.nodes[:, None], values.diagonal().real.mean().item())
+
+
+class Multiplication(FunctionCoupling):
+    """(T f)(t) = h(t) f(t), for h ≥ 0: each position is learned on its own.
+
+    Args:
+        function: h: a number, its values at the nodes, or a function or module of (Q, 1).
+    """
+
+    def __init__(
+        self, space: FunctionSpace, function: Callable[[Tensor], Tensor] | ArrayLike = 1.0
+    ) -> None:
+        super().__init__(space)
+        self.function = function if callable(function) else None
+        self.register_buffer(
+            "values", None if callable(function) else as_tensor(function, "function")
+        )
+        self.at_nodes()
+
+    def at_nodes(self) -> Tensor:
+        nodes = self.space.nodes
+        h = self.values if self.function is None else apply_to_points(self.function, nodes[:, None])
+        if (
+            h.numel() not in (1, len(nodes))
+            or h.is_complex()
+            or not ((h >= 0) & h.isfinite()).all()
+        ):
+            raise ValueError(f"function must be finite and ≥ 0 at each of the {len(nodes)} nodes.")
+        return torch.diag(h.flatten() / self.space.weights)
+
+
+class CurveNoise(FunctionCoupling):
+    """What `fit` learns as noise on curves: a smooth deviation, and an error in each reading."""
+
+    def __init__(self, space: FunctionSpace) -> None:
+        super().__init__(space)
+        self.smooth = Integral(space, ScaleKernel(MaternKernel(1.5)))
+        self.readings = Isotropic(len(space.nodes))
+
+    def at_nodes(self) -> Tensor:
+        return self.smooth.at_nodes() + self.readings.matrix
+
+    def start(self, covariance: Tensor) -> None:
+        self.smooth.start(covariance)
+        self.readings.start(sandwich(self.space.synthesis(self.space.nodes), covariance))
+
+
+def space_of(module: nn.Module) -> FunctionSpace | None:
+    return next((part for part in module.modules() if isinstance(part, FunctionSpace)), None)
+
+
+def extended(kernel: OperatorKernel, t: Tensor) -> OperatorKernel:
+    """A copy whose outputs are the values at t, followed by the coordinates."""
+    result = snapshot(kernel, linked=True)
+    for part in result.modules():
+        if isinstance(part, FunctionCoupling):
+            part.extra = t
+    return result
+
+
+def covariance_at(noise: nn.Module, space: FunctionSpace, t: Tensor, dtype: torch.dtype) -> Tensor:
+    """A noise covariance between coordinates, carried over to the values at t."""
+    if isinstance(noise, CurveNoise) and isinstance(space, Grid):
+        matrix = noise.smooth._gram(t) + noise.readings.variance * identity(len(t), t)
+        return with_precision(matrix, dtype)
+    return sandwich(space.synthesis(t).to(dtype), noise(dtype))
