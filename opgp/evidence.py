@@ -106,9 +106,11 @@ class Evidence:
         extras = layout.observed, layout.points, data.noise_covariance
         if layout.directions != "none" or data.d == 1 or any(part is not None for part in extras):
             return None
-        if not all(isinstance(module, Isotropic) and rows is None for module, rows in data.sources):
-            return None
-        variance = total([self.x.new_zeros(()), *(m.variance.to(self.x) for m, _ in data.sources)])
+        variance = self.x.new_zeros(())
+        for module, rows in data.sources:
+            if not isinstance(module, Isotropic) or rows is not None:
+                return None
+            variance = variance + module.variance.to(self.x)
         if data.noise is None:
             return variance
         separate = data.noise.requires_grad and (len(data.noise) > 1 or data.noise.stride(1))

@@ -25,6 +25,7 @@ class Problem:
     missing: float = 0.0
     terms: int = 1
     device: str = "cpu"
+    full_noise: bool = False  # whether the peer learns a full noise covariance too
 
     def _random(self, seed, *shape, kind=torch.rand):
         generator = torch.Generator().manual_seed(seed)
@@ -92,6 +93,9 @@ class Problem:
             self._set_coupling(part.task_covar_module, term)
         noise = gpytorch.likelihoods.MultitaskGaussianLikelihood(self.d, has_global_noise=False)
         noise.to(x).task_noises = self.noise()
+        if self.full_noise:
+            noise = type(noise)(self.d, rank=self.d, has_global_noise=False).to(x)
+            noise.task_noise_covar_factor.data = self.noise().sqrt().diag()
         return WidePeer(x, y, noise, kernel)
 
     def scalar_gram(self, base, x1, x2):

@@ -3,6 +3,8 @@
 python -m experiments.benchmarks.steps [--only TEXT] [--device cuda]
 """
 
+from dataclasses import replace
+
 import gpytorch
 import torch
 
@@ -95,6 +97,9 @@ def main():
         }
         if problem.missing or problem.terms > 1:
             contenders["GPyTorch, default"] = (loop_step, problem, False, False)
+        else:
+            full = replace(problem, full_noise=True)
+            contenders["GPyTorch, full noise"] = (loop_step, full, False)
         compare(
             f"Step, {name}", contenders, problem.dense_step(), ["density error", "gradient error"]
         )

@@ -72,7 +72,7 @@ class RadonNikodym:
         transform = as_transform(T, x, None, self.dilation.d)
         if L is None:
             l2: OperatorKernel = (k2 - k1).congruence(torch.linalg.pinv(transform))
-            l1 = 0 * k1.congruence(torch.linalg.pinv(transform))
+            l1 = k1.congruence(torch.linalg.pinv(transform)) * 0
         else:
             l1, l2 = signed_parts(L, "L")
         gram = common_gram(k1, k2, l1, l2, transform, x, 1e-9)

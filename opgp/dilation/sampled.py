@@ -17,6 +17,9 @@ from .rkhs import frozen, sample_points
 class _Table(nn.Module):
     """V(s), known at the points of a sample only."""
 
+    x: Tensor
+    values: Tensor
+
     def __init__(self, x: Tensor, values: Tensor) -> None:
         super().__init__()
         self.register_buffer("x", x)
@@ -63,6 +66,9 @@ def estimate_kernel(
 
 class _Eigenfunctions(nn.Module):
     """V(s) = |Λ|^-½ U* K(x, s), for some of the eigenvalues of a Hermitian Gram matrix."""
+
+    x: Tensor
+    weights: Tensor
 
     def __init__(self, kernel: OperatorKernel, x: Tensor, weights: Tensor) -> None:
         super().__init__()

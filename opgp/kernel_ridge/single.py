@@ -49,7 +49,7 @@ def _penalised(data: Observations, penalty: float) -> Observations:
     known = {"noise": data.noise, "noise_covariance": data.noise_covariance}
     sources = tuple(
         NoiseSource(
-            _Times(m, penalty) if isinstance(m, Coupling) else penalty * as_operator_kernel(m), rows
+            _Times(m, penalty) if isinstance(m, Coupling) else as_operator_kernel(m) * penalty, rows
         )
         for m, rows in data.sources
     )

@@ -59,7 +59,8 @@ class OperatorKernel(BlockKernel):
             return Modulated(self, other)
         return Scaled(self, other) if isinstance(other, Real | Tensor) else NotImplemented
 
-    __rmul__ = __mul__
+    def __rmul__(self, other: Any) -> "OperatorKernel":
+        return self.__mul__(other)
 
     def congruence(self, transform: ArrayLike) -> "OperatorKernel":
         """T* K(s, t) T, the kernel of T* f, for T of shape (d, e)."""
@@ -185,8 +186,6 @@ class Signed(OperatorKernel):
         if isinstance(other, Real | Tensor) and other < 0:
             return -self * -other
         return Signed(self.positive * other, self.negative * other)
-
-    __rmul__ = __mul__
 
     def congruence(self, transform: ArrayLike) -> "Signed":
         return Signed(self.positive.congruence(transform), self.negative.congruence(transform))

@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from typing import Any
 
 import torch
 from gpytorch.constraints import Positive
@@ -61,7 +62,7 @@ class TensorProduct(Coupling):
             raise ValueError("TensorProduct needs at least two factors.")
         couplings = [as_coupling(factor) for factor in factors]
         super().__init__(*(coupling.d for coupling in couplings))
-        self.factors = nn.ModuleList(couplings)
+        self.factors: Any = nn.ModuleList(couplings)
 
     def _product(self, factors: slice, dtype: torch.dtype | None) -> Tensor:
         return reduce(torch.kron, (f(dtype).contiguous() for f in list(self.factors)[factors]))

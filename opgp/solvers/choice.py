@@ -92,7 +92,7 @@ def plans(system: System) -> Iterator[Plan]:
     size, weight = system.size, _weight(system.dtype)
     if system.is_isotropic:
         sides = [len(tensor) for tensor in system.terms[0].tensors]
-        flops = weight * sum(11 * side**3 + 10 * size * side for side in sides)
+        flops = weight * sum(11.0 * side**3 + 10 * size * side for side in sides)
         numbers = 4 * sum(side**2 for side in sides) + 6 * size
         yield Plan(
             ("eigendecomposition of each factor",), flops, numbers, partial(TensorEigen, system)

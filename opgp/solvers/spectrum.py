@@ -34,8 +34,8 @@ def kronecker_factors(terms: Terms) -> list[Tensor] | None:
         return None
     for side in (0, 1):  # terms that share one factor, up to a number, add up in the other
         shared = first.tensors[side]
-        ratios = [_ratio(term.tensors[side], shared) for term in terms]
-        if all(ratio is not None for ratio in ratios):
+        ratios = [r for term in terms if (r := _ratio(term.tensors[side], shared)) is not None]
+        if len(ratios) == len(terms):
             other = total(r * t.tensors[1 - side] for r, t in zip(ratios, terms, strict=True))
             return [other, shared] if side else [shared, other]
     return None
