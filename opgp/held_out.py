@@ -6,14 +6,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .arrays import correlation, deviations, with_precision
+from .arrays import with_precision
 from .evidence import Evidence
 from .layout import Layout
 from .posterior import Conditioning
 from .prediction import Prediction
 from .process import GaussianProcess
 from .solvers.factorization import Extent
-from .solvers.linalg import diagonal, identity, mm
+from .solvers.inverse import Inverse
+from .solvers.linalg import diagonal, generalised_inverse, identity, mm
+
+BLOCK_JITTER = 1e-8
+"""For a singular C. Inverting a block of C⁻¹ loses ε/jitter, and the jitter itself is an error."""
 
 
 def leave_one_out(given: Conditioning, by: str) -> Prediction:
@@ -22,8 +26,11 @@ def leave_one_out(given: Conditioning, by: str) -> Prediction:
         raise ValueError(f'by must be "point" or "entry", not {by!r}.')
     data, system = given.evidence.data, given.inverse.system
     layout, values = data.layout, with_precision(data.values, given.evidence.dtype)
-    solution = given.inverse.solve(given.evidence.residual(system))
-    precision = given.inverse.factorization.inverse_blocks()
+    inverse = given.inverse
+    if 0 < inverse.report.jitter < BLOCK_JITTER:
+        inverse = Inverse.of(system.with_jitter(BLOCK_JITTER))
+    solution = inverse.solve(given.evidence.residual(system))
+    precision = inverse.factorization.inverse_blocks()
     if by == "entry" or layout.cells is not None:  # in long format a row is one entry
         precision = torch.diag_embed(diagonal(precision).real)
     if system.observed is not None:
@@ -59,14 +66,13 @@ def fill_gaps(posterior: GaussianProcess, evidence: Evidence) -> Prediction:
         raise ValueError("fill needs data without directions; use predict.")
     observed, known = data.observed, data.x.new_zeros(len(data), data.d, data.d)
     if data.noise is not None:
-        known = known + torch.diag_embed(data.noise * observed)
+        known = known + torch.diag_embed(data.noise)
     if data.noise_covariance is not None:
         known = known + data.noise_covariance
     with torch.no_grad():
         noise = replace(evidence, data=data.replace(layout=Layout.plain(data.x, data.d))).noise()
     seen = noise * (observed[:, :, None] & observed[:, None])
-    scale = deviations(seen)[..., None]
-    gain = noise @ (torch.linalg.pinv(correlation(seen), hermitian=True) / scale / scale.mT)
+    gain = noise @ generalised_inverse(seen)
     unit = identity(data.d, gain)
     gain = torch.where(observed[..., None], unit, gain * observed[:, None])
     rest = posterior.predict(

@@ -16,7 +16,7 @@ from .prediction import Prediction
 from .process import GaussianProcess
 from .solvers import NotPositiveDefinite, Solver
 from .solvers.linalg import diagonal, identity, mm, sandwich
-from .solvers.terms import Terms, flatten
+from .solvers.terms import Terms, flatten, total
 
 Cross = Callable[[Tensor, Tensor], Tensor]
 
@@ -237,8 +237,10 @@ class JointProcess(gpytorch.Module):
         The conditional means may still differ.
         """
         own, theirs = self.conditional_covariance(x), other.conditional_covariance(x)
-        scale = max(_split(*joint._blocks(x))[0].abs().max() for joint in (self, other))
-        return own.shape == theirs.shape and bool((own - theirs).abs().max() <= 1e-8 * scale)
+        if own.shape != theirs.shape:
+            return False
+        scale = deviations(total(_split(*joint._blocks(x))[0] for joint in (self, other)))
+        return bool((flatten(own - theirs).abs() <= 1e-8 * torch.outer(scale, scale)).all())
 
     def condition(
         self,
@@ -259,7 +261,7 @@ class JointProcess(gpytorch.Module):
         with torch.no_grad():
             if (given := posterior.process.conditioning()) is not None:
                 self.check(given.evidence.x[:1])
-                given.inverse.require_range(given.evidence.residual(given.inverse.system))
+                given.require_range()
         return posterior
 
     def lift(self, data: Observations, part: int) -> Observations:

@@ -1,6 +1,7 @@
 """Mean functions."""
 
 from collections.abc import Callable
+from typing import Any
 
 import gpytorch
 from torch import Tensor, nn
@@ -43,6 +44,12 @@ class Mean(gpytorch.means.Mean):
         values = apply_to_points(self.function, x)
         require_finite(values, "mean(x)", "the mean function must be finite")
         return values[:, None] if values.ndim == 1 else values
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
+        """The constant takes the saved shape, so a fitted state loads into a new model."""
+        if (saved := state_dict.get(f"{prefix}raw_constant")) is not None:
+            self.raw_constant.data = self.raw_constant.new_empty(saved.shape)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def at(self, x: Tensor, d: int) -> Tensor:
         values = self.forward(x)

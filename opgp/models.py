@@ -222,8 +222,7 @@ class ExactModel(gpytorch.models.ExactGP):
         """A new model with these observations too, and a copy of the same hyperparameters."""
         model = independent_copy(self)
         if not isinstance(x, Observations) and (y is None or not as_tensor(y, "y").isnan().all()):
-            known = [t for t in (self.data.noise, self.data.noise_covariance) if t is not None]
-            if noise is None and any(tensor.any() for tensor in known):
+            if noise is None and self.data.has_known_noise:
                 raise ValueError(
                     "The model's data came with known noise, so update needs noise= for the new "
                     "values too. Pass noise=0 if they have none."

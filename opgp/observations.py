@@ -122,6 +122,10 @@ class Observations:
         return self._shape
 
     @property
+    def has_known_noise(self) -> bool:
+        return any(t is not None and bool(t.any()) for t in (self.noise, self.noise_covariance))
+
+    @property
     def tensors(self) -> list[Tensor]:
         return [t for name in self._FIELDS if (t := getattr(self, name)) is not None]
 
@@ -227,9 +231,11 @@ def as_variances(noise: ArrayLike, observed: Tensor, row_shape: tuple[int, ...])
         )
     if used.all():
         return variances
-    # What is given for a gap is ignored: its column's first variance stands in.
-    first = variances.gather(0, used.to(torch.uint8).argmax(0, keepdim=True))
-    return variances.where(used, first.where(used.any(0), 0))
+    # A gap takes its column's variance if that is constant, so that rows can share one block.
+    top = variances.where(used, 0).amax(0)
+    constant = ((variances == top) | ~used).all(0)
+    usable = used | (~constant & (variances >= 0) & variances.isfinite())
+    return variances.where(usable, top.detach())
 
 
 def as_noise_covariance(value: ArrayLike, n: int, d: int) -> Tensor:

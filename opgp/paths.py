@@ -68,7 +68,7 @@ class Paths:
             precise = x.double()
             spectrum = Spectrum.of(self.kernel.terms(precise, precise))
             scaled = noise(len(spectrum.values)) * spectrum.values.rsqrt()[:, None]
-            weights = spectrum.synthesise(scaled).view(len(x), space.d, -1)
+            weights = spectrum.dual.synthesise(scaled).view(len(x), space.d, -1)
             self._prior = lambda at: total(
                 term.matmul(weights) for term in self.kernel.terms(at.double(), precise)
             ).to(self._dtype)

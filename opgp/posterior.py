@@ -47,6 +47,10 @@ class Conditioning:
     inverse: Inverse
     weights: Tensor
 
+    def require_range(self) -> None:
+        """Raises if the observations cannot occur under their singular covariance."""
+        self.inverse.require_range(self.evidence.residual(self.inverse.system))
+
     def simulate(self, values: Tensor, noise: Noise, skip: int = 0) -> Tensor:
         """The weights that draws of f at the observed points would give, once observed with noise.
 

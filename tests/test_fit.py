@@ -247,3 +247,46 @@ def test_a_slow_fit_shows_progress_on_a_terminal_only():
         child.kill()
     os.close(reader)
     assert b"Traceback" not in shown
+
+
+def waves(x):
+    return torch.stack([x.sin(), x.cos() - 2 * x.sin()], 1)
+
+
+@pytest.mark.parametrize("far", [1, 40])
+def test_distant_points_do_not_hide_the_lengthscale(far):
+    x = torch.linspace(0, 10, 40, dtype=torch.float64)
+    both = torch.cat([x, x[:far] + 1e5])
+    assert rmse(opgp.fit(both, waves(both) + 0.1 * normal(40 + far, 2)), x, waves(x)) < 0.07
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: ScaleKernel(kernels.Separable(RBFKernel(), torch.eye(2))),
+        lambda: RBFKernel() + gpytorch.kernels.LinearKernel(),
+        lambda: gpytorch.kernels.SpectralMixtureKernel(2),
+        lambda: gpytorch.kernels.PeriodicKernel(),
+        lambda: gpytorch.kernels.CosineKernel(),
+    ],
+)
+def test_stock_parameters_start_from_the_data(build):
+    x = torch.linspace(0, 30, 90, dtype=torch.float64)
+    model = opgp.fit(100 * x + 2000, 100 * waves(x) + 10 * normal(90, 2), kernel=build())
+    assert rmse(model, 100 * x + 2000, 100 * waves(x)) < 7
+
+
+def test_complex_outputs_with_a_real_coupling():
+    x = torch.linspace(0, 10, 40, dtype=torch.float64)
+    truth = (1j * x).exp()[:, None] * torch.tensor([1, 2j])
+    model = opgp.fit(x, truth + 0.1 * normal(40, 2, complex=True), kernel=learned(RBFKernel()))
+    assert rmse(model, x, truth) < 0.07
+
+
+def test_inference_mode_and_a_state_loaded_by_hand():
+    x, y, new, _ = simulate(20, 2)
+    with torch.inference_mode():
+        model = opgp.fit(x.clone(), y.clone(), kernel=RBFKernel())
+    twin = opgp.ExactModel(opgp.Observations(x, y), learned(RBFKernel())).double()
+    twin.load_state_dict(model.state_dict())
+    assert_close(twin.predict(new).mean, model.predict(new).mean)

@@ -197,3 +197,12 @@ def test_pickle_deepcopy_and_conversion_before_and_after_predicting():
     single = model.float().predict(x).mean
     assert single.dtype == torch.complex64
     assert_close(single, expected, 1e-3)
+
+
+def test_fill_includes_the_known_noise_of_a_gap():
+    x, y, noise = points(6), normal(6, 2), 0.1 + torch.rand(6, 2, dtype=torch.float64)
+    y[3, 1] = torch.nan
+    for given, expected in [(0.2, 0.2), (noise, noise[3, 1])]:
+        data, kernel = Observations(x, y, noise=given), KERNELS["separable"](2, False)[0]
+        model = ExactModel(data, kernel, likelihood=opgp.GaussianNoise(None))
+        assert_close(model.fill().variance[3, 1], model.predict(x).variance[3, 1] + expected)

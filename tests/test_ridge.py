@@ -143,3 +143,13 @@ def test_a_large_separable_path_stays_factored():
     path = opgp.ridge_path(kernels.Separable(base, coupling), Observations(x, y), [0.5, 2.0])
     assert_close(path[0].coefficients, c, 1e-8)
     assert_close(path.objectives[0], 0.5 * (y * c).sum(), TOLERANCE)
+
+
+@pytest.mark.parametrize("cost", [0, 1e9], ids=["dense", "one by one"])
+def test_leave_one_out_when_signal_and_noise_together_are_singular(cost, monkeypatch):
+    monkeypatch.setattr(path_module, "_DENSE_COST", cost)
+    x, errors = torch.linspace(0, 3, 6, dtype=torch.float64), normal(6)
+    kernel = kernels.Factored(lambda s: torch.stack([s**0, s], 1).expand(-1, -1, 2))
+    y = torch.stack([2 * x + errors, 2 * x - errors], 1)
+    path = opgp.ridge_path(kernel, Observations(x, y, noise_covariance=[[1, -1], [-1, 1]]), [0.3])
+    assert_close(path.loo_residuals[0, :, 0], errors, 1e-5)

@@ -11,7 +11,7 @@ from ..arrays import ArrayLike, as_tensor, with_precision
 from ..kernels import OperatorKernel
 from ..operators import LinearMap
 from ..posterior import matching_points
-from ..solvers.linalg import squared_modulus, white_noise
+from ..solvers.linalg import diagonal, squared_modulus, white_noise
 from ..solvers.spectrum import Spectrum
 from ..solvers.terms import flatten, total
 from .rkhs import Element, InducedKernel, frozen, sample_points
@@ -57,7 +57,8 @@ class Dilation:
 
     @property
     def eigenvalues(self) -> Tensor:
-        """Those of G that were kept, descending."""
+        """Those of G that were kept, descending. If no truncation was asked for and the outputs'
+        variances differ by over 1e4, those of G scaled to unit variances."""
         return self.spectrum.values
 
     @property
@@ -69,13 +70,9 @@ class Dilation:
 
     def _scaled(self, power: float) -> LinearMap:
         """Λ^power U*."""
-        like, size = (
-            self.x.new_empty(0, dtype=self.spectrum.dtype),
-            (self.rank, len(self.x) * self.d),
-        )
-        analysis = LinearMap(
-            like, size=size, action=self.spectrum.analyse, adjoint=self.spectrum.synthesise
-        )
+        spectrum = self.spectrum if power > 0 else self.spectrum.dual
+        like, size = self.x.new_empty(0, dtype=spectrum.dtype), (self.rank, len(self.x) * self.d)
+        analysis = LinearMap(like, size=size, action=spectrum.analyse, adjoint=spectrum.synthesise)
         return self._framed(LinearMap.diagonal_of(self.eigenvalues**power) @ analysis)
 
     @property
@@ -121,7 +118,10 @@ class Dilation:
         """
         values, lacking, prior = self._project(s)
         if not project and len(values):
-            shares = lacking.abs().amax((1, 2)) / prior.abs().amax((1, 2)).clamp_min(1e-300)
+            variances = diagonal(prior).real
+            floor = (1e-6 * variances.amax(1, keepdim=True)).clamp_min(1e-300)
+            floor = floor if self.spectrum.scales is None else 1e-6 * self.spectrum.scales.square()
+            shares = (diagonal(lacking).real / variances.maximum(floor)).amax(1)
             if shares.max() > 1e-8:
                 raise HypothesisError(
                     f"s[{shares.argmax()}] lies outside the span of the sample: a fraction "
@@ -134,6 +134,7 @@ class Dilation:
     def projection(self, i: int) -> LinearMap:
         """P = V(s) K(s, s)⁺ V(s)* at s = x[i], the projection onto the range of V(s), (r, r)."""
         block = self.at(i)
+        block = block if self.spectrum.scales is None else block / self.spectrum.scales
         return LinearMap.of(block) @ LinearMap.of(torch.linalg.pinv(block, rtol=3e-7))
 
     @property
@@ -184,8 +185,7 @@ class Dilation:
     @property
     def omitted_fraction(self) -> float:
         """The share of the total variance on the sample that is left out."""
-        whole = self._variances.sum().item()
-        return max(0.0, 1 - self.eigenvalues.sum().item() / whole) if whole else 0.0
+        return (self.omitted_variance.sum() / self._variances.sum().clamp_min(1e-300)).item()
 
 
 @torch.no_grad()

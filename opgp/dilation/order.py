@@ -11,18 +11,20 @@ from ..kernels import OperatorKernel
 from ..operators import LinearMap
 from ..solvers.linalg import on_kronecker, sandwich
 from ..solvers.spectrum import (
+    NEGLIGIBLE,
     TOLERANCE,
     Spectrum,
+    balanced,
     dense_matrix,
-    hermitian_eigen,
     kronecker_factors,
     outer_product,
+    output_scales,
     require_hermitian,
     require_positive,
 )
-from ..solvers.terms import common_dtype
+from ..solvers.terms import Terms, common_dtype, total
 from .factor import Dilation, HypothesisError, dilate
-from .realization import Realization, as_transform, common_gram, signed_parts
+from .realization import Realization, as_transform, common_gram, discrepancy, signed_parts
 from .rkhs import frozen, sample_points
 
 
@@ -71,11 +73,12 @@ class RadonNikodym:
         k1, k2, x = self.kernel, self.dilation.kernel, self.dilation.x
         transform = as_transform(T, x, None, self.dilation.d)
         if L is None:
-            l2: OperatorKernel = (k2 - k1).congruence(torch.linalg.pinv(transform))
-            l1 = k1.congruence(torch.linalg.pinv(transform)) * 0
+            witnesses = equivalence(k1, k2, transform, x)
+            l1, l2 = witnesses[0] * 0, witnesses[1] - witnesses[0]
+            gram = dense_matrix(k2.terms(x, x))
         else:
             l1, l2 = signed_parts(L, "L")
-        gram = common_gram(k1, k2, l1, l2, transform, x, 1e-9)
+            gram = common_gram(k1, k2, l1, l2, transform, x, 1e-9)
         own = dilate(k1, x)
         framed = replace(own, frame=self.root @ self.dilation.V @ own.pseudoinverse)
         return Realization.of(framed, self.dilation, dilate(l1, x), dilate(l2, x), transform, gram)
@@ -89,9 +92,8 @@ def _pair(k1: Kernel, k2: Kernel, x: ArrayLike) -> tuple[OperatorKernel, Operato
     return first, second, points
 
 
-def _factor_pairs(k1: OperatorKernel, k2: OperatorKernel, x: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The two Gram matrices, factor by factor if both are Kronecker products of the same sizes."""
-    terms = k1.terms(x, x), k2.terms(x, x)
+def _factor_pairs(*terms: Terms) -> list[tuple[Tensor, Tensor]]:
+    """Two Gram matrices, factor by factor if both are Kronecker products of the same sizes."""
     first, second = map(kronecker_factors, terms)
     if first is None or second is None or [len(f) for f in first] != [len(f) for f in second]:
         first, second = ([dense_matrix(part)] for part in terms)
@@ -109,9 +111,12 @@ def radon_nikodym(k1: Kernel, k2: Kernel, x: ArrayLike) -> RadonNikodym:
     """
     first, second, points = _pair(k1, k2, x)
     factors, spectra, rotations, shares, ratio = [], [], [], [], 1.0
-    for small, large in _factor_pairs(first, second, points):
+    terms = first.terms(points, points), second.terms(points, points)
+    units = output_scales(sum(terms, ()), NEGLIGIBLE)
+    for small, large in _factor_pairs(*(balanced(part, units) for part in terms)):
         require_hermitian(small)
-        values, vectors = hermitian_eigen(large)
+        require_hermitian(large)
+        values, vectors = torch.linalg.eigh(large)
         require_positive(values, values.abs().max(), "k2")
         rotated = sandwich(vectors.mH, small)
         # Against G2 + δI the order is tested on the null space too, and clear of rounding.
@@ -139,7 +144,7 @@ def radon_nikodym(k1: Kernel, k2: Kernel, x: ArrayLike) -> RadonNikodym:
         action=lambda columns: on_kronecker(rotations, columns)[index],
         adjoint=lambda columns: on_kronecker([r.mH for r in rotations], columns[place]),
     )
-    dilation = Dilation(second, points, Spectrum(factors, index, values))
+    dilation = Dilation(second, points, Spectrum(factors, index, values).in_units(units))
     return RadonNikodym(first, dilation, rotation, outer_product(shares).clamp_max(1))
 
 
@@ -163,7 +168,9 @@ def intertwiner(k1: Kernel, k2: Kernel, x: ArrayLike) -> LinearMap:
     v1, v2 = dilate(first, points), dilate(second, points)
     result = v1.V @ v2.pseudoinverse
     factor = v1.dense()
-    missed = ((factor - (v2.pseudoinverse @ (v2.V @ factor.mH)).mH).norm() / factor.norm()).item()
+    lost = factor - (v2.V.mH @ (v2.pseudoinverse.mH @ factor.mH)).mH
+    sizes = [part.reshape(-1, v1.d).norm(dim=0) for part in (lost, factor)]
+    missed = (sizes[0] / sizes[1].clamp_min(1e-7 * sizes[1].max() + 1e-300)).max().item()
     if missed > 1e-5:
         raise HypothesisError(
             f"No single map takes V_K2 to V_K1: a fraction {missed:.3g} of V_K1 lies on the null "
@@ -187,18 +194,23 @@ def equivalence(
     """
     first, second, points = _pair(k1, k2, x)
     transform = as_transform(T, points, None, first.output_space(points).d)
+    columns = transform.norm(dim=0).clamp_min(1e-300)
+    if torch.linalg.matrix_rank(transform / columns) == len(columns):
+        inverse = torch.linalg.pinv(transform / columns) / columns[:, None]
+        return first.congruence(inverse), second.congruence(inverse)
     inverse = torch.linalg.pinv(transform)
-    witnesses = first.congruence(inverse), second.congruence(inverse)
-    try:
-        common_gram(first, second, *witnesses, transform, points, 1e-9)
-    except HypothesisError as error:
+    terms = (first - second).terms(points, points)
+    kept = torch.linalg.svd(transform).Vh[: torch.linalg.matrix_rank(transform)]
+    projected = tuple(term.congruence(*2 * [kept.mH @ kept]) for term in terms)
+    sizes = total(term.diagonal().abs() for term in terms)
+    if (gap := discrepancy(dense_matrix(terms), dense_matrix(projected), sizes)) > 1e-9:
         raise HypothesisError(
-            f"k1 and k2 are not T-equivalent on x: a fraction {error.amount:.3g} of their size "
-            "differs on the null space of T.",
+            f"k1 and k2 are not T-equivalent on x: on the null space of T they differ by {gap:.3g} "
+            "of their variance.",
             "equivalence",
-            error.amount,
-        ) from None
-    return witnesses
+            gap,
+        )
+    return first.congruence(inverse), second.congruence(inverse)
 
 
 def is_equivalent(k1: Kernel, k2: Kernel, T: ArrayLike, x: ArrayLike) -> bool:

@@ -12,7 +12,7 @@ from ..arrays import ArrayLike, as_tensor, require_finite, with_precision
 from ..kernels import OperatorKernel, Signed
 from ..operators import LinearMap
 from ..solvers.linalg import identity, mm, white_noise
-from ..solvers.spectrum import TOLERANCE, dense_matrix
+from ..solvers.spectrum import NEGLIGIBLE, TOLERANCE, dense_matrix
 from ..solvers.terms import common_dtype
 from .factor import Dilation, HypothesisError, dilate
 from .rkhs import frozen, sample_points
@@ -31,7 +31,7 @@ class Diagnosis(NamedTuple):
     """For each point of the sample, (n,)."""
 
     smallest_singular_value: Tensor  # of Δ(s), over the norm of V_L2(s)
-    residual: Tensor  # ‖V_K1(s) - T12(s) V_K2(s)‖, over the norm of [V_K2(s); V_L1(s) T]
+    residual: Tensor  # V_K1(s) - T12(s) V_K2(s) against [V_K2(s); V_L1(s) T], in the worst column
 
 
 class _Feedback(NamedTuple):
@@ -71,22 +71,14 @@ class Realization:
             below = mm(bottom.dense().unflatten(1, (len(top.x), bottom.d)), transform)
             return torch.cat([top.dense(), below.flatten(1)])
 
-        x, y = stack(k2, l1), stack(k1, l2)
-        values, vectors = torch.linalg.eigh(gram)
+        scales = _scales(gram, k1.d)
+        x, y = stack(k2, l1) / scales, stack(k1, l2) / scales
+        values, vectors = torch.linalg.eigh(gram / scales / scales[:, None])
         rank = min(int((values > TOLERANCE * values[-1]).sum()), len(x), len(y))
         directions = vectors.flip(1)[:, :rank]
         initial, final = (_isometric_factor(mm(side, directions)) for side in (x, y))
-        miss = mm(final, mm(initial.mH, x)) - y
-        return cls(
-            k1,
-            k2,
-            l1,
-            l2,
-            transform,
-            initial,
-            final,
-            (miss.norm() / y.norm().clamp_min(1e-300)).item(),
-        )
+        residual = (mm(final, mm(initial.mH, x)) - y).norm() / y.norm().clamp_min(1e-300)
+        return cls(k1, k2, l1, l2, transform, initial, final, residual.item())
 
     def __repr__(self) -> str:
         return f"Realization(rank={self.final.shape[1]}, residual={self.residual:.1e})"
@@ -126,17 +118,18 @@ class Realization:
 
     def _feedback(self, k2: Tensor, l1: Tensor, l2: Tensor) -> _Feedback:
         """For batches of the values V(s), (m, r, d)."""
-        delta, size = l2 - self.D @ l1, _norms(l2)
-        left, singular, right = torch.linalg.svd(delta, full_matrices=False)
+        units = _units(l2)  # each output is judged at its own scale
+        delta, size = l2 - self.D @ l1, _norms(l2 / units)
+        left, singular, right = torch.linalg.svd(delta / units, full_matrices=False)
         # Δ is a difference, so its rounding error has the scale of V_L2 and not its own.
         keep = singular > 1e-7 * size[:, None]
-        inverse = (right.mH * torch.where(keep, 1 / singular, 0)[:, None]) @ left.mH
+        inverse = (right.mH * torch.where(keep, 1 / singular, 0)[:, None]) @ left.mH / units.mT
         gain = self.B @ l1
         lost = mm(mm(gain, identity(l2.shape[-1], delta) - inverse @ delta), self.T)
-        scale = torch.hypot(_norms(k2), _norms(mm(l1, self.T))).clamp_min(1e-300)
+        scale = _units(torch.cat([k2, mm(l1, self.T)], 1))
         injective = singular.shape[1] == l2.shape[-1]
         smallest = singular[:, -1] / size.clamp_min(1e-300) if injective else torch.zeros_like(size)
-        return _Feedback(gain, inverse, smallest, _norms(lost) / scale, scale)
+        return _Feedback(gain, inverse, smallest, _worst(lost / scale), scale)
 
     def _checked(self, feedback: _Feedback, name: str) -> _Feedback:
         worst = feedback.obstruction.argmax()
@@ -181,7 +174,7 @@ class Realization:
     def diagnose(self) -> Diagnosis:
         """How near Δ is to losing its left inverse, and what that costs. It never raises."""
         outputs, feedback = self._outputs
-        return Diagnosis(feedback.smallest, _norms(outputs - _by_point(self.k1)) / feedback.scale)
+        return Diagnosis(feedback.smallest, _worst((outputs - _by_point(self.k1)) / feedback.scale))
 
     def respond(self, z: ArrayLike) -> Tensor:
         """(T12(s) V_K2(s))* z at every point, (count, n, d), for inputs z, (count, r) in H(K1).
@@ -222,6 +215,32 @@ def _by_point(dilation: Dilation) -> Tensor:
 
 def _norms(matrices: Tensor) -> Tensor:
     return matrices.flatten(1).norm(dim=1)
+
+
+def _worst(matrices: Tensor) -> Tensor:
+    return matrices.norm(dim=1).amax(1)
+
+
+def _units(matrices: Tensor) -> Tensor:
+    """The norm of each column, (m, 1, d); the largest in place of one that is zero to rounding."""
+    norms = matrices.norm(dim=1, keepdim=True)
+    largest = norms.amax(-1, keepdim=True).clamp_min(1e-300)
+    return norms.where(norms > NEGLIGIBLE**0.5 * largest, largest)
+
+
+def _scales(gram: Tensor, d: int) -> Tensor:
+    """For each row of a Gram matrix, the deviation of its output."""
+    return _units(gram.diagonal().abs().sqrt().view(1, -1, d))[0, 0].repeat(len(gram) // d)
+
+
+def discrepancy(first: Tensor, second: Tensor, sizes: Tensor) -> float:
+    """The largest difference of two Gram matrices, over the deviations of the outputs concerned.
+
+    `sizes` holds the variances, (n, d). Rounding at the scale of the largest is not counted.
+    """
+    deviations = sizes.amax(0).sqrt().clamp_min(1e-150).repeat(len(sizes))
+    gaps = ((first - second).abs() - NEGLIGIBLE * sizes.max()).clamp_min(0)
+    return (gaps / deviations / deviations[:, None]).max().item()
 
 
 def _isometric_factor(matrix: Tensor) -> Tensor:
@@ -268,13 +287,13 @@ def common_gram(
         dense_matrix((top + bottom.congruence(transform)).terms(x, x))
         for top, bottom in ((k2, l1), (k1, l2))
     )
-    size = max(first.abs().max(), second.abs().max())
-    if (gap := (first - second).abs().max()) > tolerance * size:
+    sizes = first.diagonal().abs().maximum(second.diagonal().abs()).view(len(x), -1)
+    if (gap := discrepancy(first, second, sizes)) > tolerance:
         raise HypothesisError(
-            f"K ≠ T* L T on x: they differ by up to {gap:.3g}, a fraction {gap / size:.3g} of the "
-            f"largest entry, where tolerance={tolerance:g} is allowed.",
+            f"K ≠ T* L T on x: they differ by up to {gap:.3g} of the variance, where "
+            f"tolerance={tolerance:g} is allowed.",
             "K = T* L T",
-            (gap / size).item(),
+            gap,
         )
     return first
 
@@ -288,7 +307,7 @@ def realize(
     Args:
         K, L: signed kernels. A positive kernel has the negative part zero.
         T: (outputs of L, outputs of K), possibly singular, with K = T* L T.
-        tolerance: for that identity, relative to the largest entry.
+        tolerance: for that identity, relative to each output's variance.
 
     Raises:
         HypothesisError: if K ≠ T* L T.

@@ -10,7 +10,7 @@ from ..arrays import ArrayLike, as_inputs, as_tensor, pack, require_finite, unpa
 from ..kernels import OperatorKernel, as_operator_kernel
 from ..modules import snapshot
 from ..posterior import matching_points
-from ..solvers.linalg import mm, slices
+from ..solvers.linalg import NotPositiveDefinite, generalised_inverse, mm, slices
 from ..solvers.terms import Entries, SeparableTerm, Terms, total
 
 
@@ -77,6 +77,15 @@ class InducedKernel(OperatorKernel):
         return (SeparableTerm(values, x1.new_ones(1, 1)),)
 
 
+def _outline(kernel: Kernel) -> list:
+    """The kinds of a kernel's parts, their plain settings and their parameters."""
+    parts = [
+        (type(part), {k: v for k, v in vars(part).items() if isinstance(v, int | float | str)})
+        for part in kernel.modules()
+    ]
+    return [parts, [parameter.tolist() for parameter in kernel.parameters()]]
+
+
 class Element:
     """The function F(s) = Σ_j K(s, x_j) c_j. Elements of one kernel add, and scale by numbers.
 
@@ -105,7 +114,7 @@ class Element:
     def _require_same_space(self, other: "Element") -> None:
         points = torch.cat([self.x[:2], matching_points(other.x[:2], self.x)])
         own, theirs = (element.kernel.blocks(points, points) for element in (self, other))
-        if own.shape != theirs.shape or (own - theirs).abs().max() > 1e-12 * own.abs().max():
+        if _outline(self.kernel) != _outline(other.kernel) or not torch.equal(own, theirs):
             raise ValueError("The two elements belong to different kernels.")
 
     def inner(self, other: "Element") -> Tensor:
@@ -114,7 +123,10 @@ class Element:
         return (self.coefficients.conj() * other(self.x)).sum()
 
     def norm(self) -> Tensor:
-        return self.inner(self).real.clamp_min(0).sqrt()
+        products = self.coefficients.conj() * self(self.x)
+        if products.sum().real < -1e-6 * products.abs().sum():
+            raise NotPositiveDefinite("The kernel is not positive, so the element has no norm.")
+        return products.sum().real.clamp_min(0).sqrt()
 
     def __add__(self, other: "Element") -> "Element":
         self._require_same_space(other)
@@ -153,7 +165,7 @@ def kaczmarz(kernel: Kernel, x: ArrayLike, y: ArrayLike, *, sweeps: int = 100) -
     terms = kernel.terms(points, points)
     targets = as_vectors(y, "y", points, terms[0].shape[1])[..., None]
     blocks = total(term.dense()[:, 0, :, 0] for term in kernel.terms(*2 * [points[:, None]]))
-    inverses = torch.linalg.pinv(blocks, rtol=1e-13, hermitian=True)
+    inverses = generalised_inverse(blocks)
     columns = [[t.select(slice(None), slice(i, i + 1)) for t in terms] for i in range(len(points))]
     residual = targets.to(torch.promote_types(targets.dtype, blocks.dtype), copy=True)
     coefficients, steps = torch.zeros_like(residual), points.new_zeros(sweeps, len(points))

@@ -1,5 +1,7 @@
 """Kernels made from a sample: estimated from draws, or the two signs of a Hermitian one."""
 
+from collections.abc import Callable
+
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 from ..arrays import ArrayLike, as_inputs, as_tensor, pack, require_finite, unpack
 from ..kernels import Factored, OperatorKernel, Signed
 from ..kernels.scalar import distances
+from ..modules import apply_to_points
 from ..paths import Paths
 from ..posterior import matching_points
 from ..solvers.spectrum import Spectrum
@@ -27,12 +30,26 @@ class _Table(nn.Module):
 
     def forward(self, s: Tensor) -> Tensor:
         gaps, rows = distances(matching_points(s.detach(), self.x), self.x).min(1)
-        if (gaps > 1e-6 * self.x.abs().max()).any():
+        if (gaps > 1e-7 * (self.x.amax(0) - self.x.amin(0)).norm()).any():
             raise ValueError(
                 f"The point {s[gaps.argmax()].tolist()} is not among those where the draws were "
                 "taken. Estimate from `Paths` to get a kernel that is defined everywhere."
             )
         return unpack(self.values)[rows]
+
+
+class _Sampled(Factored):
+    """A factored kernel made from another, whose points it takes, at their own precision."""
+
+    def __init__(self, v: Callable[[Tensor], Tensor], encoder: Callable[..., Tensor]) -> None:
+        super().__init__(v)
+        self.encoder = encoder
+
+    def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
+        return self.encoder(x, name, batched=batched)
+
+    def _features(self, x: Tensor) -> Tensor:
+        return apply_to_points(self.v.__call__, x).mH  # type: ignore[operator]
 
 
 def estimate_kernel(
@@ -41,7 +58,7 @@ def estimate_kernel(
     """The average of W(s) W(t)* over draws, as a factored kernel.
 
     Args:
-        draws: `Paths`, which give a kernel everywhere; or values (count, n, d) at the points x.
+        draws: `Paths`, which give a kernel everywhere; or values (count, n, d) at the rows x.
         centre: subtracts the average draw and divides by count - 1. Turn it off if the mean is
             known to be zero.
     """
@@ -54,7 +71,7 @@ def estimate_kernel(
         return deviations.conj().transpose(0, 1) / (len(values) - centre) ** 0.5
 
     if isinstance(draws, Paths):
-        return Factored(lambda s: factor(draws(s)))
+        return _Sampled(lambda s: factor(draws(s)), draws.kernel.encode)
     points, values = as_inputs(x).detach(), as_tensor(draws, "draws")
     if values.shape[1:2] != (len(points),):
         raise ValueError(
@@ -81,11 +98,6 @@ class _Eigenfunctions(nn.Module):
         return total(term.matmul(unpack(self.weights)) for term in terms).mH
 
 
-class _Part(Factored):
-    def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
-        return self.v.kernel.encode(x, name, batched=batched)  # type: ignore[attr-defined]
-
-
 @torch.no_grad()
 def split(kernel: Kernel, x: ArrayLike) -> Signed:
     """A Hermitian kernel as K1 - K2 on x: the positive and negative parts of its Gram matrix.
@@ -96,9 +108,12 @@ def split(kernel: Kernel, x: ArrayLike) -> Signed:
     kernel = frozen(kernel)
     points = sample_points(kernel, x)
     spectrum = Spectrum.of(kernel.terms(points, points), signed=True)
-    weights = spectrum.synthesise(torch.diag(spectrum.values.abs().rsqrt()))
+    weights = spectrum.dual.synthesise(torch.diag(spectrum.values.abs().rsqrt()))
     weights = weights.unflatten(0, (len(points), kernel.output_space(points).d))
     positive = spectrum.values > 0
     return Signed(
-        *(_Part(_Eigenfunctions(kernel, points, weights[..., k])) for k in (positive, ~positive))
+        *(
+            _Sampled(_Eigenfunctions(kernel, points, weights[..., k]), kernel.encode)
+            for k in (positive, ~positive)
+        )
     )

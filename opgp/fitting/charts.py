@@ -133,8 +133,8 @@ def _free_chart(raw: Tensor, parameters: Parameters, picture: _Picture) -> _Char
     start, mean = raw.clone(), parameters.model.mean
     if raw is mean.raw_constant:  # it is known about as well as the average of the data
         overlap = picture.kernel.mean().abs() / picture.level
-        root = semidefinite_root(overlap * picture.signal + picture.noise / parameters.rows)
-        root = root if raw.shape[-1] == 2 else root.real
+        covariance = overlap * picture.signal + picture.noise / parameters.rows
+        root = semidefinite_root(covariance if raw.shape[-1] == 2 else covariance.real)
 
         def place(step: Tensor) -> Tensor:
             if raw.ndim == 1:
@@ -155,7 +155,9 @@ def _coupling_chart(coupling: Coupling, picture: _Picture) -> _Chart:
     rest = picture.signal if coupling.is_noise else picture.noise
     if rest.shape != matrix.shape:  # a congruence stands between them
         rest = 0.1 * matrix
-    root, shares = picture.shares(matrix, rest, is_noise=coupling.is_noise)
+    root, shares = picture.shares(
+        matrix, rest if module.complex else rest.real, is_noise=coupling.is_noise
+    )
     information = picture.weight * shares.T @ shares
     if coupling.centre is not None:
         information = information + coupling.shrinkage(picture.parameters.rows) * (
@@ -171,7 +173,6 @@ def _coupling_chart(coupling: Coupling, picture: _Picture) -> _Chart:
 
     # The factor becomes root · (I + X), X lower triangular, with the exponential on its diagonal.
     root = root / module.scale[:, None]
-    root = root if module.complex else root.real
     unit = identity(module.d, information)
     scale = ((1 + unit) * information + 0.05 + unit).rsqrt()
     scale = torch.stack([scale.tril(), scale.tril(-1)][: raw.shape[-1]], -1)

@@ -27,6 +27,7 @@ class ConvergenceWarning(UserWarning):
     """`fit` stopped at `max_steps`. Predictions are exact for hyperparameters that may be poor."""
 
 
+@torch.inference_mode(False)
 def fit(
     x: ArrayLike | Observations,
     y: ArrayLike | None = None,
@@ -67,6 +68,8 @@ def fit(
     given = observations_of(x, y, kernel, noise=noise, directions=directions)
     if not len(given):
         raise ValueError("Nothing is observed: x and y have no rows.")
+    for name, values in {"x": given.x, "y": given.values}.items():
+        _require_resolution(values, name, dtype)
     data = given.convert(lambda tensor: tensor.detach().to(dtype, copy=True))
     like, is_complex = data.x, data.dtype.is_complex
     data.sources = tuple(
@@ -112,7 +115,7 @@ def fit(
             f"fit did not converge in max_steps={max_steps}; raise it, or continue with "
             "fit(x, y, kernel=model.kernel).",
             ConvergenceWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
 
     data = copy.copy(data)
@@ -125,5 +128,22 @@ def fit(
         transform=transform,
         solver=solver,
     )
+    if not (excess_noise or data.sources or data.has_known_noise):
+        with torch.no_grad():  # interpolation was asked for
+            solved = model.process.conditioning()
+            assert solved is not None
+            solved.require_range()
     model.settle(trained.search, [source.module for source in given.sources])
     return model
+
+
+def _require_resolution(values: torch.Tensor, name: str, dtype: torch.dtype) -> None:
+    if dtype == torch.float64:
+        return
+    centre = values.nan_to_num().sum(0) / (~values.isnan()).sum(0)
+    width = (values - centre).nan_to_num().abs().amax(0)
+    if (lost := (width > 0) & (width < 1e-4 * centre.abs())).any():
+        raise ValueError(
+            f"Column {first_index(lost)} of {name} varies too little about its offset for "
+            "dtype=torch.float32. Subtract the offset, or use double precision."
+        )

@@ -34,11 +34,12 @@ class Positive:
         return inv_softplus(log.exp())
 
     def penalty(self) -> Tensor:
-        """Normal for the common shift of the logarithms, Student's t for how they differ."""
+        """Student's t, both for the common shift of the logarithms and for how they differ."""
         assert self.centre is not None
         shift = self.log() - self.centre
         apart = (shift - shift.mean()) / 0.8
-        return (shift.mean() / 2).square() / 2 + 2.5 * (apart.square() / 4).log1p().sum()
+        scores = torch.cat([shift.mean()[None] / 2, apart.flatten()])
+        return 2.5 * (scores.square() / 4).log1p().sum()
 
 
 @dataclass

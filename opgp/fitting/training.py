@@ -1,17 +1,19 @@
 """From a kernel to a trained model: the start, and training on some rows or on all."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
 import torch
-from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean, MultitaskMean
 from torch import Tensor
 
-from ..kernels import Coupling, Covariance, OperatorKernel
-from ..kernels.start import is_untouched, spread
+from ..arrays import spread
+from ..kernels import Coupling, Covariance, OperatorKernel, Warped
+from ..kernels.scalar import distances
+from ..kernels.start import has_open_lengthscale, is_untouched, start_periods
 from ..likelihood import GaussianNoise, noise_for
 from ..means import Mean
 from ..models import ExactModel
@@ -46,15 +48,13 @@ class Training:
             noise = noise_for(kernel, data.d, self.complex).to(x)
         sources = [source.module for source in data.sources]
         modules: list[torch.nn.Module] = [kernel, *sources]
-        unset = [
-            part.raw_lengthscale
-            for module in modules
-            for part in module.modules()
-            if isinstance(part, Kernel)
-            and part.has_lengthscale
-            and is_untouched(part.raw_lengthscale)
-        ]
+        parts = [part for module in modules for part in module.modules()]
+        unset = [part.raw_lengthscale for part in parts if has_open_lengthscale(part)]
         with torch.no_grad():
+            if data.directions is None and not any(isinstance(part, Warped) for part in parts):
+                residuals = data.values - self.mean.at(data.x, data.d)
+                for part in kernel.to(x).modules():
+                    start_periods(part, data.x, residuals)
             kernel = kernel.to(x).started(x, moments.covariance)
             for module in [noise, *sources]:
                 if isinstance(module, OperatorKernel):
@@ -134,7 +134,7 @@ class Training:
         self.use(parameters, self.subset(parameters, _SCAN_FLOPS))
         logs = [length.log() for length in lengths]
         apart = torch.linspace(-0.7, 0.7, len(lengths)) if len(lengths) > 1 else [0.0]
-        finest = -torch.tensor(float(len(self.data))).log().item() / self.data.x.shape[1]
+        finest = _finest_shift(parameters.model.data.x)
 
         def score(point: tuple[float, float]) -> float:
             for length, log, offset in zip(lengths, logs, apart, strict=True):
@@ -146,9 +146,17 @@ class Training:
             except NotPositiveDefinite:
                 return -torch.inf
 
-        shifts = [shift for shift in (1.0, 0.0, -1.0, -2.0, -3.0, -4.0, -5.0) if shift > finest - 1]
+        shifts = torch.linspace(1, finest, min(2 - math.floor(finest), 16)).tolist()
         score(max(product(shifts, (0.2, 0.01) if noise else (0.0,)), key=score))
         self.use(parameters, None)
+
+
+def _finest_shift(x: Tensor) -> float:
+    """The logarithm of the typical gap between neighbours, over the spread of the points."""
+    x = (x - x[:1]) / spread(x) / x.shape[1] ** 0.5
+    gaps = distances(x[:: 1 + len(x) // 200], x)
+    nearest = gaps.masked_fill(gaps == 0, torch.inf).amin(1).median()
+    return min(nearest.log().item(), -1.0)
 
 
 def _spread_and_near(data: Observations, count: int) -> Tensor:

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from ..arrays import ArrayLike, as_tensor, with_precision
 from ..evidence import Evidence
-from ..held_out import leave_one_out
+from ..held_out import BLOCK_JITTER, leave_one_out
+from ..kernels.functional import space_of
 from ..layout import Layout
 from ..modules import snapshot
 from ..observations import Observations
@@ -34,7 +35,6 @@ from ..solvers.linalg import (
     on_outputs,
     on_points,
     sandwich,
-    semidefinite_root,
     slices,
     squared_modulus,
 )
@@ -68,7 +68,10 @@ class RidgePath:
 
     @property
     def loo_errors(self) -> Tensor:
-        """(P,): the mean squared leave-one-out residual."""
+        """(P,): the mean squared leave-one-out residual; for whole curves, in L²."""
+        space = space_of(self.kernel)
+        if space is not None and self.data.directions is None and space.d == self.data.d:
+            return space.norm(self.loo_residuals.nan_to_num()).square().mean(1)
         return squared_modulus(self.loo_residuals).flatten(1).nanmean(1)
 
     @property
@@ -91,7 +94,7 @@ class _Pencil(NamedTuple):
     noise: Tensor  # ν
 
     @classmethod
-    def of(cls, signal: Tensor, noise: Tensor | None, *, jitter: bool = False) -> "_Pencil":
+    def of(cls, signal: Tensor, noise: Tensor | None) -> "_Pencil":
         """`noise` None is the identity."""
         if noise is None or torch.equal(noise, torch.diag(noise.diagonal())):
             variances = (
@@ -110,7 +113,7 @@ class _Pencil(NamedTuple):
                 )
         assert noise is not None
         level = (signal.trace().real / noise.trace().real).nan_to_num(1.0, 1.0).item() or 1.0
-        factor = (semidefinite_root if jitter else cholesky)(signal + level * noise)
+        factor = cholesky(signal + level * noise)
         whiten = half_solve(factor, identity(len(factor), factor))
         values, vectors = torch.linalg.eigh(sandwich(whiten, signal))
         values = values.clamp(0, 1)
@@ -157,7 +160,14 @@ def _dense_path(
     signal: System, noise: System, y: Tensor, penalties: Tensor, tied: bool
 ) -> _Results:
     matrices = assemble(signal, lower=False), assemble(noise, lower=False)
-    pencil = _Pencil.of(*matrices, jitter=True)
+    try:
+        pencil = _Pencil.of(*matrices)
+    except NotPositiveDefinite:
+        variances = matrices[1].diagonal().real
+        variances = variances + variances.mean().where(
+            variances.any(), matrices[0].diagonal().real.mean()
+        )
+        pencil = _Pencil.of(matrices[0], matrices[1] + BLOCK_JITTER * variances.diag())
     values = y.flatten()[signal.index, None]
     rotated = mm(pencil.matrix, values)
     precisions = torch.addr(pencil.signal[:, None], pencil.noise, penalties).reciprocal()

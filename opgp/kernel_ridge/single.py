@@ -137,6 +137,5 @@ def ridge(
     prior = GaussianProcess(kernel, complex=data.dtype.is_complex)
     result = Ridge(prior.given(_penalised(data, float(penalty)), solver=solver), float(penalty))
     with torch.no_grad():
-        given, y, _ = result._solved()
-        given.inverse.require_range(y)
+        result._solved()[0].require_range()
     return result

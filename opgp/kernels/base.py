@@ -58,8 +58,16 @@ class BlockKernel(Kernel):
 
     def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
         """Points as users hold them, as the rows (n, p) that `blocks` and `Observations` take."""
-        inner = next((k for k in self.children() if isinstance(k, BlockKernel)), None)
-        return (as_inputs if inner is None else inner.encode)(x, name, batched=batched)
+        return (as_inputs if self.reader is None else self.reader.encode)(x, name, batched=batched)
+
+    @property
+    def reader(self) -> Kernel | None:
+        """The outermost kernel inside this one that has a way of its own to encode points."""
+        for part in self.modules():
+            own = getattr(type(part), "encode", BlockKernel.encode) is not BlockKernel.encode
+            if own and part is not self and isinstance(part, Kernel):
+                return part
+        return None
 
     def blocks(self, x1: ArrayLike, x2: ArrayLike) -> Tensor:
         """K(x1[i], x2[j]) as (n, m, d, d). A subclass receives tensors (n, p) and (m, p)."""

@@ -8,7 +8,7 @@ import torch
 from gpytorch.constraints import Positive
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_covariance, pack, unpack, with_precision
+from ..arrays import ArrayLike, as_covariance, correlation, pack, unpack, with_precision
 from ..solvers.terms import TensorTerm, Term
 from .covariance import Coupling
 from .start import assign, is_untouched
@@ -20,10 +20,22 @@ class Fixed(Coupling):
     def __init__(self, matrix: ArrayLike) -> None:
         matrix = as_covariance(matrix, "coupling")
         super().__init__(len(matrix))
+        if matrix.real.dtype == torch.float32 and not matrix.requires_grad:
+            matrix = _without_negative_rounding(matrix)
         self.register_buffer("raw_matrix", pack(matrix))
 
     def forward(self, dtype: torch.dtype | None = None) -> Tensor:
         return with_precision(unpack(self.raw_matrix), dtype or self.raw_matrix.dtype)
+
+
+def _without_negative_rounding(matrix: Tensor) -> Tensor:
+    """A singular matrix rounded to single precision is indefinite in double, by about 1e-8."""
+    precise = with_precision(matrix, torch.float64)
+    values, vectors = torch.linalg.eigh(correlation(precise + precise.mH))
+    if values[0] >= 0 and torch.equal(precise, precise.mH):
+        return matrix
+    root = vectors * values.clamp_min(0).sqrt() * precise.diagonal().real.abs().sqrt()[:, None]
+    return root @ root.mH
 
 
 def as_coupling(coupling: Coupling | ArrayLike) -> Coupling:

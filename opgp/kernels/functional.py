@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from ..arrays import ArrayLike, as_tensor, with_precision
 from ..modules import apply_to_points, snapshot
 from ..solvers.linalg import identity, sandwich
-from .algebra import OperatorKernel, require_scalar
+from .algebra import Modulated, OperatorKernel, Scaled, Sum, Warped, require_scalar
 from .couplings import Isotropic
 from .covariance import Coupling
 from .scalar import scalar_gram
+from .separable import Separable
 from .spaces import FunctionSpace, Grid
 from .start import start_scalar
+from .stock import Stock
 
 
 class FunctionCoupling(Coupling):
@@ -126,6 +128,14 @@ def space_of(module: nn.Module) -> FunctionSpace | None:
 
 def extended(kernel: OperatorKernel, t: Tensor) -> OperatorKernel:
     """A copy whose outputs are the values at t, followed by the coordinates."""
+    plain = (Sum, Scaled, Modulated, Warped, Stock)
+    for part in kernel.modules():
+        on_functions = isinstance(part, Separable) and isinstance(part.coupling, FunctionCoupling)
+        if isinstance(part, OperatorKernel) and not (on_functions or isinstance(part, plain)):
+            raise ValueError(
+                f"at= needs every term to have a coupling on functions, but one is a plain "
+                f"{type(part).__name__}. Predict the coordinates and use space.evaluate."
+            )
     result = snapshot(kernel, linked=True)
     for part in result.modules():
         if isinstance(part, FunctionCoupling):

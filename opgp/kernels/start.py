@@ -1,16 +1,23 @@
 """Starting values for GPyTorch's scalar kernels, taken from the data."""
 
+import math
+
 from gpytorch import Module
-from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
+from gpytorch.kernels import (
+    AdditiveKernel,
+    CosineKernel,
+    Kernel,
+    LinearKernel,
+    PeriodicKernel,
+    ProductKernel,
+    ScaleKernel,
+    SpectralMixtureKernel,
+)
 from torch import Tensor
 
+from ..arrays import spread
+from .periodogram import sinusoids
 from .scalar import active
-
-
-def spread(x: Tensor) -> Tensor:
-    """The deviation of each column; for a constant one its size, or 1."""
-    deviation, size = (x - x[:1]).std(0, correction=0), x[0].abs()
-    return deviation.where(deviation > 0, size.where(size > 0, 1))
 
 
 def start_scalar(
@@ -21,7 +28,9 @@ def start_scalar(
     `selected` says that x is already cut to the kernel's `active_dims`.
     """
     (x,) = [x] if selected else active(kernel, x)
-    if kernel.has_lengthscale and is_untouched(kernel.raw_lengthscale):
+    if isinstance(kernel, LinearKernel) and is_untouched(kernel.raw_variance):
+        assign(kernel, "raw_variance", (variance or 1) / x.square().sum(1).mean())
+    if has_open_lengthscale(kernel):
         scales, varying = spread(x), (x != x[:1]).any(0)
         if kernel.raw_lengthscale.shape[-1] == len(scales):
             assign(kernel, "raw_lengthscale", scales * max(int(varying.sum()), 1) ** 0.5)
@@ -34,6 +43,29 @@ def start_scalar(
     elif isinstance(kernel, AdditiveKernel | ProductKernel):
         for part in kernel.kernels:
             start_scalar(part, x, variance if isinstance(kernel, AdditiveKernel) else None)
+
+
+def has_open_lengthscale(kernel: Module) -> bool:
+    """Whether it has an untouched lengthscale in the units of x. A periodic kernel's has none."""
+    measured = getattr(kernel, "has_lengthscale", False) and not isinstance(kernel, PeriodicKernel)
+    return measured and is_untouched(kernel.raw_lengthscale)
+
+
+def start_periods(kernel: Kernel, x: Tensor, y: Tensor) -> None:
+    """Gives untouched periods the strongest peaks of the periodogram of y, (n, d)."""
+    if isinstance(kernel, PeriodicKernel | CosineKernel) and is_untouched(kernel.raw_period_length):
+        frequency = sinusoids(active(kernel, x)[0], y, 1, complex=False)[0].abs()[0]
+        half_turns = 2 if isinstance(kernel, PeriodicKernel) else 1
+        wanted = (
+            frequency if kernel.raw_period_length.numel() == len(frequency) else frequency.norm()
+        )
+        assign(kernel, "raw_period_length", half_turns * math.pi / wanted)
+    elif isinstance(kernel, SpectralMixtureKernel) and is_untouched(kernel.raw_mixture_means):
+        (x,) = active(kernel, x)
+        peaks, widths = sinusoids(x, y, kernel.num_mixtures, complex=False)[0], 1 / spread(x)
+        assign(kernel, "raw_mixture_means", peaks.abs().maximum(widths / 100)[:, None] / math.tau)
+        if is_untouched(kernel.raw_mixture_scales):
+            assign(kernel, "raw_mixture_scales", widths / math.tau)
 
 
 def is_untouched(raw: Tensor) -> bool:

@@ -13,12 +13,11 @@ from gpytorch.kernels import (
 )
 from torch import Tensor
 
-from ..solvers.terms import DenseTerm, SeparableTerm, Terms
+from ..solvers.terms import DenseTerm, SeparableTerm, Terms, total
 from .algebra import OperatorKernel, Signed
 from .base import Scaling
 from .scalar import active, scalar_gram
-from .separable import Separable
-from .start import start_scalar
+from .start import assign, is_untouched, start_scalar
 
 
 def as_operator_kernel(
@@ -63,12 +62,31 @@ class Stock(OperatorKernel):
         return _terms(self.kernel, x1, x2)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        if any(isinstance(part, OperatorKernel) for part in self.kernel.modules()):
+            self.kernel = _started(self.kernel, x, covariance)
+            return self
         for part in self.kernel.modules():
             if isinstance(part, MultitaskKernel):
                 start_scalar(part.data_covar_module, active(part, x)[0])
-            elif isinstance(part, Separable):
-                part.started(x, covariance)
         return super().start(x, covariance)
+
+
+def _started(kernel: Kernel, x: Tensor, covariance: Tensor) -> Kernel:
+    if isinstance(kernel, OperatorKernel):
+        return kernel.started(x, covariance)
+    if is_scalar(kernel, x):
+        start_scalar(kernel, x)
+    elif type(kernel) is ScaleKernel:
+        kernel.base_kernel = _started(kernel.base_kernel, x, covariance)
+        if is_untouched(kernel.raw_outputscale):
+            terms = _terms(kernel.base_kernel, x[:100], x[:100])
+            size = total(term.diagonal().real for term in terms).mean(0).sum()
+            assign(kernel, "raw_outputscale", covariance.trace().real / size)
+    elif type(kernel) in (AdditiveKernel, ProductKernel):
+        share = covariance / (len(kernel.kernels) if type(kernel) is AdditiveKernel else 1)
+        for i, part in enumerate(kernel.kernels):
+            kernel.kernels[i] = _started(part, active(kernel, x)[0], share)
+    return kernel
 
 
 def _terms(kernel: Kernel, x1: Tensor, x2: Tensor) -> Terms:

@@ -86,6 +86,8 @@ class ExactOperator(LinearOperator):
         rhs = inv_quad_rhs
         if rhs is None:
             rhs = torch.zeros(self.shape[-1], dtype=self.dtype, device=self.device)
+        if rhs.isnan().any():
+            raise ValueError("The targets hold NaN. To train with gaps, use opgp.ExactModel.")
         quadratic, determinant = self._each(
             Inverse.quadratic_logdet, rhs[:, None] if rhs.ndim == 1 else rhs
         )

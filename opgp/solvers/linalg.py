@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..arrays import correlation, deviations
+
 _LEAF = 256  # below this size one LAPACK call beats splitting into matrix products
 
 
@@ -172,6 +174,13 @@ def semidefinite_root(matrix: Tensor, variances: Tensor | None = None) -> Tensor
         "The covariance is not positive semidefinite, so it has no root and no draws. "
         "Check that the kernel is valid."
     )
+
+
+def generalised_inverse(covariance: Tensor) -> Tensor:
+    """The pseudoinverse at unit variances, so that a small output does not count as rounding."""
+    scale = deviations(covariance)[..., None]
+    rtol = 500 * torch.finfo(covariance.dtype).eps
+    return torch.linalg.pinv(correlation(covariance), rtol=rtol, hermitian=True) / scale / scale.mT
 
 
 def white_noise(*shape: int, like: Tensor, generator: torch.Generator | None) -> Tensor:
