@@ -1,6 +1,6 @@
 """Exact, fast Gaussian processes with operator-valued kernels."""
 
-from . import dilation, kernels, solvers
+from . import dilation, kernels, solvers, stats, testing
 from .fitting import ConvergenceWarning, fit
 from .joint import JointProcess
 from .kernel_ridge import ridge, ridge_path
@@ -26,4 +26,6 @@ __all__ = [
     "ridge",
     "ridge_path",
     "solvers",
+    "stats",
+    "testing",
 ]

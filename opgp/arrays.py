@@ -121,10 +121,16 @@ def pack(value: Tensor) -> Tensor:
 
 
 def unpack(stored: Tensor) -> Tensor:
-    return torch.view_as_complex(stored.contiguous()) if stored.shape[-1] == 2 else stored[..., 0]
+    return torch.complex(*stored.unbind(-1)) if stored.shape[-1] == 2 else stored[..., 0]
 
 
 def spread(x: Tensor) -> Tensor:
     """The deviation of each column; for a constant one its size, or 1."""
     deviation, size = (x - x[:1]).std(0, correction=0), x[0].abs()
     return deviation.where(deviation > 0, size.where(size > 0, 1))
+
+
+def same_width(rows: list[Tensor]) -> list[Tensor]:
+    """Points whose trailing zeros are padding, padded to one length."""
+    width = max(part.shape[-1] for part in rows)
+    return [torch.nn.functional.pad(part, (0, width - part.shape[-1])) for part in rows]

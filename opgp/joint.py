@@ -8,7 +8,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from .arrays import ArrayLike, as_tensor, deviations, with_precision
+from .arrays import ArrayLike, as_tensor, deviations, same_width, with_precision
 from .kernels import Coupling, OperatorKernel, as_operator_kernel
 from .observations import NoiseSource, Observations, as_directions
 from .posterior import matching_points
@@ -202,7 +202,7 @@ class JointProcess(gpytorch.Module):
         """Raises `NoSuchProcess` unless the pair exists on x and the observed points together."""
         points, data = self.kernel.encode(x), self.process.data
         if data is not None:
-            points = torch.cat([matching_points(points, data.x), data.x])
+            points = torch.cat(same_width([matching_points(points, data.x, self.kernel), data.x]))
         if len(points):
             _require_existence(*self._blocks(points))
 

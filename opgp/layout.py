@@ -133,6 +133,8 @@ def fold(term: Term, left: Tensor | None, right: Tensor | None) -> Term:
 
 def _distinct(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
     order = torch.arange(len(keys), device=keys.device)
+    if any(len(column.unique()) == len(keys) for column in keys.T[:5]):
+        return rows, None
     for column in keys.T:  # sorts whole rows; `unique(dim=0)` compares them one by one
         order = order[column[order].argsort(stable=True)]
     is_new = torch.ones_like(order, dtype=torch.bool)

@@ -12,7 +12,7 @@ from linear_operator.operators import ConstantDiagLinearOperator, KroneckerProdu
 from torch import Tensor, nn
 
 from .evidence import Evidence
-from .kernels import Coupling, Covariance
+from .kernels import Coupling, Covariance, OrthogonalMixing
 from .layout import Layout
 from .observations import NoiseSource, Observations
 from .operators import BlockOperator, noise_blocks
@@ -59,7 +59,9 @@ class GaussianNoise(_GaussianLikelihoodBase):
 def noise_for(kernel: nn.Module, d: int, is_complex: bool) -> Coupling:
     """The noise to learn beside `kernel`: a full covariance, unless a coupling names another."""
     named = (
-        part.noise() for part in kernel.modules() if isinstance(part, Coupling) and part.d == d
+        part.noise()
+        for part in kernel.modules()
+        if isinstance(part, Coupling | OrthogonalMixing) and part.d == d
     )
     return next((noise for noise in named if noise is not None), Covariance(d, complex=is_complex))
 

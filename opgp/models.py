@@ -243,7 +243,9 @@ class ExactModel(gpytorch.models.ExactGP):
             if self._settled
             else torch.promote_types(new.x.dtype, self.data.x.dtype)
         )
-        data = concatenate([model.data, new.replace(sources=sources)]).convert(lambda t: t.to(like))
+        data = concatenate(
+            [model.data, new.replace(sources=sources)], ragged=self.prior.kernel.ragged
+        ).convert(lambda t: t.to(like))
         model.noise_modules = nn.ModuleList(source.module for source in data.sources)
         model._set_data(data)
         return model

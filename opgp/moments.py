@@ -47,8 +47,9 @@ class Moments:
             counts = (flat != 0).sum(0).to(y.real.dtype)
 
         centre = y.new_zeros(d)
-        if mean is None and scaling == "each":
+        if mean is None and scaling in ("each", "field", "value"):
             centre = mm(torch.linalg.pinv(normal, hermitian=True), right[:, None])[:, 0]
+            centre[1:] *= scaling != "value"
         elif mean is None and scaling == "shared" and normal.sum() != 0:
             centre += right.sum() / normal.sum().real
         offset = centre.expand(len(y), d) if offset is None else offset

@@ -18,6 +18,7 @@ from .arrays import (
     first_index,
     pack,
     require_finite,
+    same_width,
     unpack,
 )
 from .kernels import Coupling, as_operator_kernel
@@ -249,11 +250,11 @@ def as_noise_covariance(value: ArrayLike, n: int, d: int) -> Tensor:
 
 
 @torch.enable_grad()  # the layout depends on what needs a gradient, which must not vary
-def concatenate(parts: Sequence[Observations]) -> Observations:
-    """All rows of `parts`. Narrower ones are padded with gaps."""
+def concatenate(parts: Sequence[Observations], *, ragged: bool = False) -> Observations:
+    """All rows of `parts`. Narrower y are padded with gaps, and narrower `ragged` x with zeros."""
     first = parts[0]
     for part in parts[1:]:
-        if part.x.shape[1] != first.x.shape[1] or part.d != first.d:
+        if (part.x.shape[1] != first.x.shape[1] and not ragged) or part.d != first.d:
             raise ValueError(
                 f"The new x and y have {part.x.shape[1]} input columns and {part.d} outputs, "
                 f"but the earlier ones have {first.x.shape[1]} and {first.d}."
@@ -264,7 +265,7 @@ def concatenate(parts: Sequence[Observations]) -> Observations:
     parts = [part.map(lambda tensor: tensor.to(first.x.device)) for part in parts]
     q, d = max(part.values.shape[1] for part in parts), first.d
     result = parts[0].map(lambda tensor: tensor)
-    result.x = torch.cat([part.x for part in parts])
+    result.x = torch.cat(same_width([part.x for part in parts]))
     y = torch.cat([pad(p.values, (0, q - p.values.shape[1]), value=torch.nan) for p in parts])
     result.y = y[:, 0] if first.y.ndim == 1 and q == 1 else y
     if any(part.directions is not None for part in parts):

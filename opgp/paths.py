@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .arrays import ArrayLike
+from .arrays import ArrayLike, same_width
 from .kernels import OperatorKernel
 from .kernels.features import Draws, FeatureSampler
 from .means import Mean
@@ -44,13 +44,19 @@ class Paths:
         self._prior: Draws | None = None
         if anchors is not None:
             points = self._points(anchors, "anchors")
-            self._prepare(points if given is None else torch.cat([points, given.evidence.x]), True)
+            self._prepare(
+                points if given is None else torch.cat(same_width([points, given.evidence.x])), True
+            )
         elif given is not None:
             self._prepare(given.evidence.x, False)
 
     def _points(self, x: ArrayLike, name: str) -> Tensor:
         points = self.kernel.encode(x, name)
-        return points.double() if self._like is None else matching_points(points, self._like, name)
+        return (
+            points.double()
+            if self._like is None
+            else matching_points(points, self._like, self.kernel, name)
+        )
 
     @torch.no_grad()
     def _prepare(self, x: Tensor, anchored: bool) -> None:

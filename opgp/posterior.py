@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from .arrays import same_width
 from .evidence import COMPLEX_MISMATCH, Evidence
 from .kernels import OperatorKernel
 from .layout import fold
@@ -66,8 +67,8 @@ class Conditioning:
         return system.spread(self.inverse.solve(system.observe(values) + system.mask(errors)))
 
 
-def matching_points(points: Tensor, old: Tensor, name: str = "x") -> Tensor:
-    if points.shape[1] != old.shape[1]:
+def matching_points(points: Tensor, old: Tensor, kernel: OperatorKernel, name: str = "x") -> Tensor:
+    if points.shape[1] != old.shape[1] and not kernel.ragged:
         hint = f" For one point, pass {name}[None]." if points.numel() == old.shape[1] else ""
         raise ValueError(
             f"{name} has {points.shape[1]} columns, but the data have {old.shape[1]}.{hint}"
@@ -114,6 +115,10 @@ class Latent:
     @property
     def d(self) -> int:
         return self._probe[0].shape[1]
+
+    @property
+    def is_complex(self) -> bool:
+        return any(tensor.is_complex() for tensor in tensors_of(self._probe))
 
     def _chunks(self, extra: int = 0) -> Iterator[slice]:
         sizes = [
@@ -196,7 +201,7 @@ class Latent:
     def _draw_by_update(self, noise: Noise) -> Tensor:
         """Matheron's rule: draw f and its observations from the prior, then regress them out."""
         assert self.given is not None
-        both, m = torch.cat([self.x, self.given.evidence.x]), len(self.x)
+        both, m = torch.cat(same_width([self.x, self.given.evidence.x])), len(self.x)
         draws = total(term.draw(noise) for term in self._whole(both, both))
         weights = self.given.simulate(draws[m:, self.extra :], noise, len(self.kernels) - 1)
         return draws[:m, : self.extra] - self.regress(weights)

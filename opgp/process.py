@@ -61,9 +61,9 @@ class GaussianProcess(gpytorch.Module):
         if not self._parts:
             return None
         if any(tensor.requires_grad for part in self._parts for tensor in part.tensors):
-            return concatenate(self._parts)
+            return concatenate(self._parts, ragged=self.kernel.ragged)
         if "data" not in self._cache:
-            self._cache["data"] = concatenate(self._parts)
+            self._cache["data"] = concatenate(self._parts, ragged=self.kernel.ragged)
         return self._cache["data"]
 
     def condition(self, data: Observations, *, solver: Solver | None = None) -> "GaussianProcess":
@@ -182,7 +182,7 @@ class GaussianProcess(gpytorch.Module):
             blocks.append(torch.diag_embed(as_variances(noise, every, shape).to(x.dtype)))
 
         if given is None:
-            is_complex = self.complex or frozen.kernel.output_space(x).complex
+            is_complex = self.complex or latent.is_complex
         else:
             is_complex = given.weights.is_complex()
         readout = Readout(latent, matrices, total(blocks) if blocks else None)
@@ -234,7 +234,7 @@ class GaussianProcess(gpytorch.Module):
         points = self.kernel.encode(x).clone()
         if given is None:
             return points.to(common_dtype([points, *self.parameters()]).to_real())
-        return matching_points(points, given.evidence.x)
+        return matching_points(points, given.evidence.x, self.kernel)
 
     # A prediction works on a copy of the parameters. The factorization is kept for as long as
     # that copy and the data have the same values.

@@ -42,7 +42,7 @@ def test_the_default_fit_is_accurate_and_calibrated(complex):
     assert rmse(model, new, truth) < 0.32
     assert 0.9 < coverage(model, new, truth) < 0.99
     assert model.search.converged
-    assert len(model.search.trials) == 6
+    assert len(model.search.trials) >= 5
 
 
 @pytest.mark.parametrize(("n", "d"), [(3, 1), (5, 3), (10, 40), (20, 100)])
@@ -290,3 +290,9 @@ def test_inference_mode_and_a_state_loaded_by_hand():
     twin = opgp.ExactModel(opgp.Observations(x, y), learned(RBFKernel())).double()
     twin.load_state_dict(model.state_dict())
     assert_close(twin.predict(new).mean, model.predict(new).mean)
+
+
+def test_outputs_of_different_roughness_get_a_coupling_each():
+    x = torch.linspace(0, 10, 120, dtype=torch.float64)
+    y = torch.stack([x.sin(), 0.2 * normal(120).cumsum(0)], 1) + 0.02 * normal(120, 2)
+    assert opgp.fit(x, y).search.chosen.endswith("a coupling each")

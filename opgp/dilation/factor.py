@@ -100,7 +100,7 @@ class Dilation:
 
     def _project(self, s: ArrayLike) -> tuple[Tensor, Tensor, Tensor]:
         """At each new point: the projection of V(s), what its Gram lacks, and K(s, s)."""
-        points = matching_points(self.kernel.encode(s, "s"), self.x, "s")
+        points = matching_points(self.kernel.encode(s, "s"), self.x, self.kernel, "s")
         cross = flatten(total(term.dense() for term in self.kernel.terms(self.x, points)))
         values = (self.pseudoinverse.mH @ cross).unflatten(1, (len(points), self.d)).transpose(0, 1)
         prior = total(t.dense()[:, 0, :, 0] for t in self.kernel.terms(*2 * [points[:, None]]))

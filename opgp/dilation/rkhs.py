@@ -6,7 +6,16 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_inputs, as_tensor, pack, require_finite, unpack, with_precision
+from ..arrays import (
+    ArrayLike,
+    as_inputs,
+    as_tensor,
+    pack,
+    require_finite,
+    same_width,
+    unpack,
+    with_precision,
+)
 from ..kernels import OperatorKernel, as_operator_kernel
 from ..modules import snapshot
 from ..posterior import matching_points
@@ -103,7 +112,7 @@ class Element:
 
     def __call__(self, s: ArrayLike, a: ArrayLike | None = None) -> Tensor:
         """F(s), (m, d); or with vectors a, (m, d), the scalar function f(s, a) = <a, F(s)>."""
-        points = matching_points(self.kernel.encode(s, "s"), self.x, "s")
+        points = matching_points(self.kernel.encode(s, "s"), self.x, self.kernel, "s")
         chunks = (self.kernel.terms(points[rows], self.x) for rows in slices(len(points), 512))
         weights = self.coefficients[..., None]
         values = torch.cat([total(t.matmul(weights) for t in terms) for terms in chunks])[..., 0]
@@ -112,7 +121,9 @@ class Element:
         return (as_vectors(a, "a", points, values.shape[1]).conj() * values).sum(1)
 
     def _require_same_space(self, other: "Element") -> None:
-        points = torch.cat([self.x[:2], matching_points(other.x[:2], self.x)])
+        points = torch.cat(
+            same_width([self.x[:2], matching_points(other.x[:2], self.x, self.kernel)])
+        )
         own, theirs = (element.kernel.blocks(points, points) for element in (self, other))
         if _outline(self.kernel) != _outline(other.kernel) or not torch.equal(own, theirs):
             raise ValueError("The two elements belong to different kernels.")
@@ -133,7 +144,7 @@ class Element:
         if torch.equal(self.x, other.x):
             return Element(self.kernel, self.x, self.coefficients + other.coefficients)
         coefficients = torch.cat([self.coefficients, other.coefficients])
-        return Element(self.kernel, torch.cat([self.x, other.x]), coefficients)
+        return Element(self.kernel, torch.cat(same_width([self.x, other.x])), coefficients)
 
     def __mul__(self, factor: complex | Tensor) -> "Element":
         return Element(self.kernel, self.x, factor * self.coefficients)

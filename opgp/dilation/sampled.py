@@ -29,7 +29,7 @@ class _Table(nn.Module):
         self.register_buffer("values", pack(values))
 
     def forward(self, s: Tensor) -> Tensor:
-        gaps, rows = distances(matching_points(s.detach(), self.x), self.x).min(1)
+        gaps, rows = distances(s.detach().to(self.x), self.x).min(1)
         if (gaps > 1e-7 * (self.x.amax(0) - self.x.amin(0)).norm()).any():
             raise ValueError(
                 f"The point {s[gaps.argmax()].tolist()} is not among those where the draws were "
@@ -94,7 +94,7 @@ class _Eigenfunctions(nn.Module):
         self.register_buffer("weights", pack(weights))
 
     def forward(self, s: Tensor) -> Tensor:
-        terms = self.kernel.terms(matching_points(s, self.x), self.x)
+        terms = self.kernel.terms(matching_points(s, self.x, self.kernel), self.x)
         return total(term.matmul(unpack(self.weights)) for term in terms).mH
 
 

@@ -9,8 +9,17 @@ from gpytorch.kernels import Kernel, MaternKernel
 from tqdm import tqdm
 
 from ..arrays import ArrayLike, first_index
-from ..kernels import Covariance, Separable, TensorProduct, as_operator_kernel
+from ..kernels import (
+    Covariance,
+    Radial,
+    Separable,
+    TensorProduct,
+    as_operator_kernel,
+    distances,
+    profiles,
+)
 from ..kernels.base import Scaling
+from ..kernels.radial.bags import looks_like_bags
 from ..kernels.stock import is_scalar
 from ..means import Mean, MeanLike, as_mean
 from ..models import ExactModel
@@ -45,7 +54,8 @@ def fit(
     """Learns a multi-output Gaussian process. The same data give the same model.
 
     Args:
-        x: points, (n,) or (n, p); or an `Observations` in place of x, y, noise and directions.
+        x: points, (n,) or (n, p); curves or measures, for a kernel on those; or an
+            `Observations` in place of x, y, noise and directions.
         y: (n, d) or (n,), real or complex. NaN means not observed.
         kernel: a copy is trained, starting from any value that was set and from the data for the
             rest. A scalar kernel gets a learned coupling. By default a few are compared.
@@ -65,6 +75,8 @@ def fit(
         raise ValueError(f'transform must be None or "log", not {transform!r}.')
     if max_steps < 1:
         raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
+    if kernel is None and looks_like_bags(x):
+        kernel = Radial(distances.MeanEmbedding(), profiles.Matern())
     given = observations_of(x, y, kernel, noise=noise, directions=directions)
     if not len(given):
         raise ValueError("Nothing is observed: x and y have no rows.")
@@ -99,7 +111,9 @@ def fit(
         )
     if mean is None:
         centre = moments.centre.to(dtype.to_complex()) if is_complex else moments.centre
-        prior_mean = Mean(centre if scaling == "each" else centre[0], learned=scaling != "none")
+        prior_mean = Mean(
+            centre[0] if scaling == "shared" else centre, learned=scaling not in ("value", "none")
+        )
     else:
         prior_mean = independent_copy(as_mean(mean)).to(like)
         start_mean(prior_mean, moments.centre)

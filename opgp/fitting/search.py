@@ -101,7 +101,9 @@ def choose_kernel(training: Training) -> ExactModel:
     attempt(f"{rough} + {smooth}", term(ScaleKernel(base(rough)) + base(smooth)), rough, smooth)
     values = int(training.data.observed.sum())
     affordable = (4 if training.complex else 1) * values**3 <= DENSE_FLOPS
-    if d > 1 and training.solver is None and affordable and values >= 5 * d**2:
+    *singles, summed = (candidate.outcome.evidence for candidate in fitted.values())
+    promising = summed > max(singles) + 0.5 and d > 1 and values >= 5 * d**2
+    if promising and affordable and training.solver is None:
         kernel = term(base(rough)) + term(base(smooth))
         attempt(f"{rough} + {smooth}, a coupling each", kernel, rough, smooth)
     return _finish(training, fitted, rows)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..arrays import spread
 from ..kernels import Coupling, Covariance, OperatorKernel, Warped
-from ..kernels.scalar import distances
+from ..kernels.scalar import active, distances
 from ..kernels.start import has_open_lengthscale, is_untouched, start_periods
 from ..likelihood import GaussianNoise, noise_for
 from ..means import Mean
@@ -50,11 +50,15 @@ class Training:
         modules: list[torch.nn.Module] = [kernel, *sources]
         parts = [part for module in modules for part in module.modules()]
         unset = [part.raw_lengthscale for part in parts if has_open_lengthscale(part)]
+        own = (raw for part in parts if isinstance(part, OperatorKernel) for raw in part.scanned())
+        unset += [raw for raw in own if is_untouched(raw)]
         with torch.no_grad():
             if data.directions is None and not any(isinstance(part, Warped) for part in parts):
                 residuals = data.values - self.mean.at(data.x, data.d)
                 for part in kernel.to(x).modules():
                     start_periods(part, data.x, residuals)
+                    if isinstance(part, OperatorKernel):
+                        part.inspect(active(part, data.x)[0], residuals)
             kernel = kernel.to(x).started(x, moments.covariance)
             for module in [noise, *sources]:
                 if isinstance(module, OperatorKernel):

@@ -44,6 +44,7 @@ from ..solvers.system import System
 from ..solvers.terms import SeparableTerm, TensorTerm, multiplied_out
 from .single import Ridge, ridge, weighted
 
+_TYPICAL = 50  # penalties in a path
 _DENSE_COST = 12  # of a dense decomposition, in units of N³
 
 
@@ -240,7 +241,7 @@ def _paths(prior: GaussianProcess, data: Observations, penalties: Tensor) -> Ite
         return
     memory = 8 * size * y.numel() * y.element_size()
     if not tied and (
-        len(penalties) * cheapest.flops < _DENSE_COST * size**3 or not fits(memory, y.device)
+        _TYPICAL * cheapest.flops < _DENSE_COST * size**3 or not fits(memory, y.device)
     ):
         yield from _one_by_one(prior.kernel, data, penalties)
         return
@@ -262,7 +263,7 @@ def ridge_path(kernel: Kernel, data: Observations, penalties: ArrayLike) -> Ridg
 
     With a separable kernel, complete data and separable L̃ it costs O(n³ + d³), and then
     O(n² d + n d²) for each penalty. Otherwise it decomposes the dense matrices once, or solves
-    each penalty by itself if that is cheaper.
+    each penalty by itself if fifty such solves cost less.
     """
     values = torch.atleast_1d(as_tensor(penalties, "penalties"))
     if (

@@ -1,35 +1,57 @@
 """Operator-valued kernels, all `gpytorch.kernels.Kernel`s, and their couplings."""
 
+from . import distances, profiles
 from .algebra import Congruence, Modulated, OperatorKernel, Scaled, Signed, Sum, Warped
 from .couplings import Isotropic, TensorProduct
 from .covariance import Coupling, Covariance
+from .cross import Convolved, MultivariateMatern, SpectralMixture
 from .factored import Factored
+from .fields import CurlFree, DivergenceFree, Helmholtz, WithGradients
 from .functional import Integral, Multiplication
 from .maps import CompletelyPositive, Resolvent, Szego
+from .mixing import AffineMixing, OrthogonalMixing, VaryingMixing, Views
+from .radial.bags import Bag
+from .radial.kernel import DistanceKernel, Radial
 from .separable import Separable
 from .spaces import Basis, Grid
 from .stock import as_operator_kernel
 
 __all__ = [
+    "AffineMixing",
+    "Bag",
     "Basis",
     "CompletelyPositive",
     "Congruence",
+    "Convolved",
     "Coupling",
     "Covariance",
+    "CurlFree",
+    "DistanceKernel",
+    "DivergenceFree",
     "Factored",
     "Grid",
+    "Helmholtz",
     "Integral",
     "Isotropic",
     "Modulated",
     "Multiplication",
+    "MultivariateMatern",
     "OperatorKernel",
+    "OrthogonalMixing",
+    "Radial",
     "Resolvent",
     "Scaled",
     "Separable",
     "Signed",
+    "SpectralMixture",
     "Sum",
     "Szego",
     "TensorProduct",
+    "VaryingMixing",
+    "Views",
     "Warped",
+    "WithGradients",
     "as_operator_kernel",
+    "distances",
+    "profiles",
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from gpytorch.kernels import Kernel
@@ -91,9 +91,16 @@ class OperatorKernel(BlockKernel):
         if couplings or self.output_scaling == "none":
             return self
         scales = deviations(covariance)
-        if self.output_scaling == "shared":
+        if self.output_scaling != "each":
             scales = scales.square().mean().sqrt().expand(len(scales))
         return InUnits(self, torch.diag(scales))
+
+    def inspect(self, x: Tensor, y: Tensor) -> None:
+        """Called by `fit` before `start`, with y less its mean, unless there are directions."""
+
+    def scanned(self) -> list[Tensor]:
+        """Raw positive parameters that are lengths, for `fit` to try at several scales."""
+        return []
 
     def started(self, x: Tensor, covariance: Tensor) -> "OperatorKernel":
         """`start`, for inputs with all their columns."""
@@ -132,7 +139,7 @@ class Sum(OperatorKernel):
 
     @property
     def output_scaling(self) -> Scaling:
-        return max((k.output_scaling for k in self.kernels), key=["each", "shared", "none"].index)
+        return max((k.output_scaling for k in self.kernels), key=get_args(Scaling).index)
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         return _alike(tuple(term for kernel in self.kernels for term in kernel.terms(x1, x2)))

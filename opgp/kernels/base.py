@@ -9,7 +9,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_inputs, with_precision
+from ..arrays import ArrayLike, as_inputs, pack, same_width, with_precision
 from ..operators import BlockOperator
 from ..solvers.linalg import slices
 from ..solvers.memory import require_memory
@@ -17,7 +17,7 @@ from ..solvers.terms import DenseTerm, Terms, common_dtype, tensors_of, total
 from .scalar import active
 from .strategy import ExactPredictionStrategy
 
-Scaling = Literal["each", "shared", "none"]
+Scaling = Literal["each", "field", "value", "shared", "none"]
 
 
 class OutputSpace(NamedTuple):
@@ -46,8 +46,9 @@ class BlockKernel(Kernel):
     def output_scaling(self) -> Scaling:
         """How `fit` may centre and scale the outputs without changing what the kernel means.
 
-        "each" output on its own, all by one "shared" offset and factor, or "none". A subclass
-        overrides it with a plain class attribute.
+        "each" output on its own, all by one "shared" offset and factor, or "none". A "field"
+        has an offset for each output and one factor; "value" has an offset for the first output
+        only. A subclass overrides it with a plain class attribute.
         """
         return "none"
 
@@ -68,6 +69,21 @@ class BlockKernel(Kernel):
             if own and part is not self and isinstance(part, Kernel):
                 return part
         return None
+
+    @property
+    def ragged(self) -> bool:
+        """Whether encoded points may differ in length, zeros at the end being padding."""
+        return getattr(self.reader, "ragged", False)
+
+    def require_room(self, x1: Tensor, x2: Tensor, numbers: float) -> None:
+        """Refuses to evaluate dense blocks of so many real numbers each, if they cannot fit."""
+        n, m = x1.shape[:-1].numel(), x2.shape[-2]
+        require_memory(
+            3 * n * m * numbers * x1.element_size(),
+            x1.device,
+            f"The blocks of {type(self).__name__} at {n:,} by {m:,} points of x",
+            "No solver= avoids them. Use fewer points, or a Separable or Factored kernel.",
+        )
 
     def blocks(self, x1: ArrayLike, x2: ArrayLike) -> Tensor:
         """K(x1[i], x2[j]) as (n, m, d, d). A subclass receives tensors (n, p) and (m, p)."""
@@ -96,13 +112,7 @@ class BlockKernel(Kernel):
     def _checked_blocks(self, x1: Tensor, x2: Tensor) -> Tensor:
         n, m = len(x1), len(x2)
         if n * m > 4096:
-            block = self.blocks(x1[:1], x2[:1])
-            require_memory(
-                3 * n * m * block.numel() * block.element_size(),
-                x1.device,
-                f"The blocks of {type(self).__name__} at {n:,} by {m:,} points of x",
-                "No solver= avoids them. Use fewer points, or a Separable or Factored kernel.",
-            )
+            self.require_room(x1, x2, pack(self.blocks(x1[:1], x2[:1])).numel())
         blocks = self.blocks(x1, x2)
         if blocks.ndim != 4 or blocks.shape[:2] != (n, m) or blocks.shape[2] != blocks.shape[3]:
             raise ValueError(
@@ -119,7 +129,7 @@ class BlockKernel(Kernel):
         """The lazy (nd, md) block Gram operator, point-major, real or complex."""
         left = self.encode(x1, "x1", batched=True)
         right = left if x2 is None or x2 is x1 else self.encode(x2, "x2", batched=True)
-        if left.shape[-1] != right.shape[-1]:
+        if left.shape[-1] != right.shape[-1] and not self.ragged:
             raise ValueError(f"x1 has {left.shape[-1]} columns, but x2 has {right.shape[-1]}.")
         dtype = common_dtype([left, right])
         return BlockOperator.of(self.terms(left.to(dtype), right.to(dtype)))
@@ -158,7 +168,10 @@ class BlockKernel(Kernel):
     def __call__(
         self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any
     ) -> Any:
-        inputs = (x if x is None or x.ndim > 1 else x[:, None] for x in (x1, x2))
+        inputs = [x for x in (x1, x2) if x is not None]
+        if self.ragged:
+            inputs = same_width([self.encode(x) for x in inputs])
+        inputs = [x if x.ndim > 1 else x[:, None] for x in inputs]
         return super().__call__(*inputs, diag=diag, **params)
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:

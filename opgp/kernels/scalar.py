@@ -18,6 +18,7 @@ from gpytorch.kernels import (
     RBFKernel,
     ScaleKernel,
 )
+from linear_operator import to_dense
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -43,7 +44,10 @@ def scalar_gram(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
     )
     if type(kernel) in _EVALUATED_HERE:
         return _evaluate(kernel, *active(kernel, x1, x2))
-    values = kernel(x1, x2).to_dense()
+    values = (
+        kernel.forward(*active(kernel, x1, x2)) if hasattr(kernel, "encode") else kernel(x1, x2)
+    )
+    values = to_dense(values)
     return values if values.is_complex() else values.to(x1.dtype)
 
 
@@ -58,7 +62,7 @@ def _evaluate(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
     if kind is ScaleKernel:  # it has taken over its child's active_dims
         return _evaluate(kernel.base_kernel, x1, x2) * kernel.outputscale.to(x1)[..., None, None]
     if kind not in _EVALUATED_HERE:
-        return kernel.forward(x1, x2).to_dense()
+        return to_dense(kernel.forward(x1, x2))
     if kernel.ard_num_dims not in (None, x1.shape[-1]):
         raise ValueError(
             f"x has {x1.shape[-1]} columns, but the kernel has ard_num_dims={kernel.ard_num_dims}."
@@ -84,6 +88,30 @@ def distances_by_column(a: Tensor, b: Tensor) -> Tensor:
         difference = a[..., :, None, column] - b[..., None, :, column]
         squares.addcmul_(difference, difference)
     return squares.sqrt_()
+
+
+def _pull(weights: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    """Σ_j weights_ij (other_j - own_i)."""
+    sums = weights @ torch.nn.functional.pad(other, (0, 1), value=1.0)
+    return (sums[..., :-1] - sums[..., -1:] * own).sum_to_size(own.shape)
+
+
+def squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """`distances` squared, with a gradient."""
+    return _SquaredDistances.apply(a, b)
+
+
+class _SquaredDistances(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return distances(a, b).square_()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        centre = ctx.saved_tensors[1].detach().flatten(end_dim=-2)[:1].sum(0)
+        a, b = (side - centre for side in ctx.saved_tensors)
+        return -2 * _pull(upstream, a, b), -2 * _pull(upstream.mT, b, a)
 
 
 class _Stationary(torch.autograd.Function):
@@ -116,9 +144,4 @@ class _Stationary(torch.autograd.Function):
         weights = upstream * slope
         if ctx.square:  # the diagonal cancels below, but would leave its rounding error
             weights.diagonal(dim1=-2, dim2=-1).zero_()
-
-        def pull(weights: Tensor, own: Tensor, other: Tensor) -> Tensor:
-            sums = weights @ torch.nn.functional.pad(other, (0, 1), value=1.0)
-            return ctx.factor * (sums[..., :-1] - sums[..., -1:] * own).sum_to_size(own.shape)
-
-        return pull(weights, a, b), pull(weights.mT, b, a), None
+        return ctx.factor * _pull(weights, a, b), ctx.factor * _pull(weights.mT, b, a), None

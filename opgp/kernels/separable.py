@@ -53,9 +53,13 @@ class Separable(OperatorKernel):
         )
         if self.output_scaling == "each" and not has_size:
             self.base_kernel = ScaleKernel(self.base_kernel).to(x)
-        if any(isinstance(part, Covariance) and part.is_untouched for part in self.modules()):
-            start_scalar(self.base_kernel, x)  # the coupling takes the size
+        takes_size = any(
+            isinstance(part, Covariance) and part.is_untouched for part in self.modules()
+        )
+        if takes_size:
+            start_scalar(self.base_kernel, x)
         self.coupling.start(covariance / level())
-        wanted = covariance.trace().real.item() / (self.coupling.matrix.trace().real.item() or 1)
-        start_scalar(self.base_kernel, x, wanted)
+        if not takes_size:
+            size = self.coupling.matrix.trace().real.item() or 1
+            start_scalar(self.base_kernel, x, covariance.trace().real.item() / size)
         return self

@@ -28,6 +28,8 @@ def start_scalar(
     `selected` says that x is already cut to the kernel's `active_dims`.
     """
     (x,) = [x] if selected else active(kernel, x)
+    if hasattr(kernel, "start_from_points"):
+        kernel.start_from_points(x)
     if isinstance(kernel, LinearKernel) and is_untouched(kernel.raw_variance):
         assign(kernel, "raw_variance", (variance or 1) / x.square().sum(1).mean())
     if has_open_lengthscale(kernel):

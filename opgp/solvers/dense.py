@@ -9,7 +9,7 @@ from torch import Tensor
 from .factorization import Extent, Factorization, outer
 from .linalg import cholesky, factor_inverse, factor_logdet, factor_solve, half_solve, slices
 from .system import System
-from .terms import Terms, total
+from .terms import DenseTerm, Term, Terms, flatten
 
 
 def _panels(system: System) -> Iterator[slice]:
@@ -25,13 +25,22 @@ def _block_entries(system: System) -> tuple[Tensor, Tensor, Tensor]:
     return both, first[both], second[both]
 
 
+def _is_whole(system: System, term: Term) -> bool:
+    """Whether the term's values are entries of C as they stand."""
+    plain = system.points is None and system.directions is None and system.observed is None
+    return plain and isinstance(term, DenseTerm)
+
+
 def assemble(system: System, *, lower: bool) -> Tensor:
     """C on the observed values. If `lower`, only its lower triangle is sure to be filled."""
     entries = system.entries
     matrix = system.noise.new_zeros(system.size, system.size, dtype=system.dtype)
-    for rows in _panels(system):
-        columns = slice(rows.stop if lower else None)
-        for term in system.terms:
+    for term in system.terms:
+        if _is_whole(system, term):
+            matrix += flatten(term.dense())
+            continue
+        for rows in _panels(system):
+            columns = slice(rows.stop if lower else None)
             matrix[rows, columns] += term.entries(entries.take(rows), entries.take(columns))
     same_row, first, second = _block_entries(system)
     matrix[first, second] += system.noise.expand(same_row.shape)[same_row]
@@ -53,15 +62,20 @@ class DenseCholesky(Factorization):
         return self.system.pad(factor_solve(self.factor, rhs.flatten(0, 1)[self.system.index]))
 
     def logdet_gradient(self) -> list[Tensor]:
-        entries, inverse = self.system.entries, self._inverse
-        leaves = [tensor.detach().requires_grad_() for tensor in self.system.tensors]
-        terms = self.system.with_tensors(leaves).terms
+        gradient = [part for term in self.system.terms for part in self._term_gradient(term)]
+        return [*gradient, self.system.pool(self.inverse_blocks())]
+
+    def _term_gradient(self, term: Term) -> list[Tensor]:
+        if _is_whole(self.system, term):
+            return [self._inverse.view(term.shape)]
+        entries, term = self.system.entries, term.map(lambda t: t.detach().requires_grad_())
         with torch.enable_grad():
             for rows in _panels(self.system):
-                panel = total(term.entries(entries.take(rows), entries) for term in terms)
-                panel.backward(inverse[rows] if panel.is_complex() else inverse[rows].real)
-        gradient = [leaf.grad for leaf in leaves if leaf.grad is not None]
-        return [*gradient, self.system.pool(self.inverse_blocks())]
+                panel = term.entries(entries.take(rows), entries)
+                panel.backward(
+                    self._inverse[rows] if panel.is_complex() else self._inverse[rows].real
+                )
+        return [leaf.grad for leaf in term.tensors if leaf.grad is not None]
 
     def inverse_blocks(self) -> Tensor:
         same_row, first, second = _block_entries(self.system)

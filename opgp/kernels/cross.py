@@ -1,0 +1,252 @@
+"""Stationary kernels in which each output has its own smoothness, width or spectrum.
+
+Each is a learned coupling B times, entry by entry, a kernel that is positive for every value of its
+parameters and has 1 on its diagonal. So B holds the variances, and bounds the correlations.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..arrays import spread
+from ..solvers.terms import DenseTerm, Terms, total
+from .algebra import OperatorKernel
+from .base import Scaling
+from .covariance import Covariance
+from .parameters import Constrained, add_parameter
+from .periodogram import sinusoids
+from .profiles import decay
+from .radial.bessel import matern
+from .scalar import squared_distances
+from .start import assign, is_untouched
+
+
+class _PerOutput(OperatorKernel):
+    lengthscales = Constrained()
+
+    def __init__(self, d: int, columns: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.d, self.columns = d, columns
+
+    @property
+    def output_scaling(self) -> Scaling:
+        return "each"
+
+    def _check(self, x1: Tensor, x2: Tensor, copies: int = 1) -> None:
+        if self.columns not in (1, x1.shape[-1]):
+            raise ValueError(
+                f"x has {x1.shape[-1]} columns, but the kernel has columns={self.columns}."
+            )
+        self.require_room(x1, x2, 3 * copies * self.d**2)
+
+    def _widths(self, x: Tensor) -> Tensor:
+        return spread(x) * x.shape[1] ** 0.5 if self.columns > 1 else spread(x).norm()
+
+    def scanned(self) -> list[Tensor]:
+        return [self.raw_lengthscales]
+
+
+class MultivariateMatern(_PerOutput):
+    """Output i is Matérn with its own smoothness `nu[i]` and `lengthscales[i]`.
+
+    Cross terms are Matérn with ν_ij = (ν_i + ν_j)/2 and α_ij² = (α_i² + α_j²)/2, where α = √(2ν)/ℓ,
+    and are scaled so that the whole is a mixture of products, hence valid in any dimension.
+
+    Args:
+        columns: p, to learn a `stretch` of each input column that all outputs share.
+    """
+
+    nu = Constrained()
+    stretch = Constrained()
+
+    def __init__(
+        self, d: int, *, nu: Any = 1.5, columns: int = 1, complex: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(d, columns, **kwargs)
+        self.coupling = Covariance(d, complex=complex)
+        add_parameter(self, "nu", d, value=nu)
+        add_parameter(self, "lengthscales", d)
+        if columns > 1:
+            add_parameter(self, "stretch", columns)
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        self._check(x1, x2, copies=2)
+        nu, coupling = self.nu.to(x1).clamp_min(1e-3), self.coupling(x1.dtype)
+        rates = 2 * nu / self.lengthscales.to(x1).square()  # α²
+        mean_nu, mean_rates = (nu[:, None] + nu) / 2, (rates[:, None] + rates) / 2
+        logs = mean_nu.lgamma() - mean_nu * mean_rates.log()
+        weights = coupling * (logs - (logs.diagonal()[:, None] + logs.diagonal()) / 2).exp()
+        stretch, centre = (
+            self.stretch.to(x1) if self.columns > 1 else 1.0,
+            x2[..., :1, :].detach().sum(-2, keepdim=True),
+        )
+        squares = squared_distances((x1 - centre) / stretch, (x2 - centre) / stretch)
+        d = self.d
+        shapes = {
+            (i, j): matern(squares * mean_rates[i, j], mean_nu[i, j])
+            for i in range(d)
+            for j in range(i + 1)
+        }
+        rows = [torch.stack([shapes[max(i, j), min(i, j)] for j in range(d)], -1) for i in range(d)]
+        return (DenseTerm(torch.stack(rows, -3) * weights[:, None]),)
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        self.coupling.start(covariance)
+        if self.columns > 1 and is_untouched(self.raw_stretch):
+            assign(self, "raw_stretch", spread(x))
+        if is_untouched(self.raw_lengthscales):
+            assign(
+                self, "raw_lengthscales", spread(x / self.stretch if self.columns > 1 else x).norm()
+            )
+        return self
+
+
+def _gaussian_pair(lengthscales: Tensor) -> tuple[Tensor, Tensor]:
+    """For widths (d, p): the rates 2/(ℓ_i² + ℓ_j²), and the logarithm of the overlap, (d, d, p)."""
+    rates = 2 / (lengthscales.square()[:, None] + lengthscales.square())
+    return rates, (rates * lengthscales[:, None] * lengthscales).log() / 2
+
+
+def _lags(x1: Tensor, x2: Tensor) -> list[Tensor]:
+    """For each column, s - t as (..., n, 1, m, 1)."""
+    return list((x1[..., :, None, None, None, :] - x2[..., None, None, :, None, :]).unbind(-1))
+
+
+class Convolved(_PerOutput):
+    """Each output is white noise smoothed by its own Gaussian, so is RBF with its own lengthscales.
+
+    The noises are correlated by `coupling`; at rank 1 they are one latent process. Add kernels for
+    latent processes of several widths.
+
+    Args:
+        columns: p, for a lengthscale for each output and input column.
+    """
+
+    def __init__(
+        self,
+        d: int,
+        *,
+        columns: int = 1,
+        rank: int | None = None,
+        complex: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(d, columns, **kwargs)
+        self.coupling = Covariance(d, rank=rank, complex=complex)
+        add_parameter(self, "lengthscales", d, columns)
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        self._check(x1, x2)
+        rates, overlap = _gaussian_pair(self.lengthscales.to(x1).expand(self.d, x1.shape[-1]))
+        squares = (x1[..., :, None, :] - x2[..., None, :, :]).square()
+        weights = self.coupling(x1.dtype) * overlap.sum(-1).exp()
+        exponents = squares[..., None, :, :] @ (rates.mT / 2)
+        return (DenseTerm(decay(exponents) * weights[:, None]),)
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        self.coupling.start(covariance)
+        if is_untouched(self.raw_lengthscales):
+            assign(self, "raw_lengthscales", self._widths(x))
+        return self
+
+
+class SpectralMixture(_PerOutput):
+    """The multi-output spectral mixture of Parra and Tobar (2017), with delays and phases.
+
+    In each component, output i has a Gaussian spectrum about `frequencies[q, i]` (radians per unit
+    of x) of width 1/`lengthscales[q, i]`, and is shifted by `delays[q, i]`. The phases are those of
+    the complex `couplings[q]`. A real kernel is the real part. `fit` starts from the peaks of the
+    periodogram.
+
+    Args:
+        columns: the number of input columns.
+    """
+
+    def __init__(
+        self, d: int, components: int = 2, *, columns: int = 1, complex: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(d, columns, **kwargs)
+        self.complex = complex
+        self.couplings: Any = nn.ModuleList(Covariance(d, complex=True) for _ in range(components))
+        add_parameter(self, "lengthscales", components, d, columns)
+        # Raw values count in natural units, so that an optimiser's steps suit any scale of x.
+        self.raw_frequencies = nn.Parameter(torch.zeros(components, d, columns))
+        self.raw_delays = nn.Parameter(torch.zeros(components, d, columns))
+        self.register_buffer(
+            "peaks", torch.arange(1.0, components + 1)[:, None, None].repeat(1, 1, columns)
+        )
+        self.register_buffer("units", torch.ones(columns))
+        self._cross_spectra: Tensor | None = None
+
+    @property
+    def frequencies(self) -> Tensor:
+        return self.peaks + self.raw_frequencies / self.units
+
+    @frequencies.setter
+    def frequencies(self, value: Any) -> None:
+        self.raw_frequencies.data.copy_(
+            (torch.as_tensor(value).to(self.peaks) - self.peaks) * self.units
+        )
+
+    @property
+    def delays(self) -> Tensor:
+        return self.raw_delays * self.units / 10
+
+    @delays.setter
+    def delays(self, value: Any) -> None:
+        self.raw_delays.data.copy_(10 * torch.as_tensor(value).to(self.units) / self.units)
+
+    def scanned(self) -> list[Tensor]:
+        return []
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        self._check(x1, x2, copies=3 * len(self.couplings))
+        shape, lags = (len(self.couplings), self.d, x1.shape[-1]), _lags(x1, x2)
+        values = (
+            t.to(x1).expand(shape) for t in (self.lengthscales, self.frequencies, self.delays)
+        )
+        parts = zip(self.couplings, *values, strict=True)
+        return (DenseTerm(total(self._component(lags, c(x1.dtype), *rest) for c, *rest in parts)),)
+
+    def _component(
+        self, lags: list[Tensor], coupling: Tensor, widths: Tensor, centres: Tensor, delays: Tensor
+    ) -> Tensor:
+        rates, overlap = _gaussian_pair(widths)
+        squares = widths.square()
+        means = rates / 2 * ((squares * centres)[:, None] + squares * centres)
+        overlap = (
+            overlap - rates / 8 * squares[:, None] * squares * (centres[:, None] - centres).square()
+        )
+        weights = (coupling * overlap.sum(-1).exp())[:, None]
+        shifts = delays[:, None] - delays
+        shifted = [lag + shifts[:, None, :, k] for k, lag in enumerate(lags)]
+        envelope = decay(
+            total(s.square() * (rates[:, None, :, k] / 2) for k, s in enumerate(shifted))
+        )
+        angles = total(s * means[:, None, :, k] for k, s in enumerate(shifted))
+        if self.complex:
+            return torch.complex(envelope * angles.cos(), envelope * angles.sin()) * weights
+        return envelope * (angles.cos() * weights.real - angles.sin() * weights.imag)
+
+    def inspect(self, x: Tensor, y: Tensor) -> None:
+        if is_untouched(self.raw_frequencies) and (x.shape[1], y.shape[1]) == (
+            self.columns,
+            self.d,
+        ):
+            peaks, amplitudes = sinusoids(x, y, len(self.couplings), complex=self.complex)
+            self.peaks.copy_(peaks[:, None])
+            self.units.copy_(spread(x))
+            products = amplitudes[:, :, None] * amplitudes[:, None].conj()
+            self._cross_spectra = products if self.complex else products / 2
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        share = covariance / len(self.couplings)
+        for q, coupling in enumerate(self.couplings):
+            coupling.start(
+                share if self._cross_spectra is None else 0.1 * share + self._cross_spectra[q]
+            )
+        if is_untouched(self.raw_lengthscales):
+            assign(self, "raw_lengthscales", self._widths(x))
+        self._cross_spectra = None
+        return self

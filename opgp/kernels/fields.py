@@ -1,0 +1,132 @@
+"""Kernels of the derivatives of a scalar process: vector fields, and values with gradients."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
+from torch import Tensor
+
+from ..solvers.linalg import diagonal
+from ..solvers.terms import DenseTerm, Terms
+from .algebra import OperatorKernel, Sum
+from .base import Scaling
+from .profiles import decay, power
+from .start import assign, is_untouched, start_scalar
+
+
+class _Derivatives(NamedTuple):
+    """With u = (s - t)/ℓ²: ∂k/∂t = slope · u, and ∂²k/∂s∂t = slope · diag(1/ℓ²) - bend · u uᵀ."""
+
+    value: Tensor  # (..., n, m)
+    slope: Tensor
+    bend: Tensor
+    u: Tensor  # (..., n, p, m)
+    precision: Tensor  # 1/ℓ², (p,)
+
+    def hessian(self) -> Tensor:
+        """(..., n, p, m, p)."""
+        blocks = (self.u * -self.bend[..., None, :])[..., None] * self.u.mT[..., None, :, :]
+        blocks.diagonal(dim1=-3, dim2=-1).add_(self.slope[..., None] * self.precision)
+        return blocks
+
+
+class _Differentiated(OperatorKernel):
+    """`potential` is an RBF, Matérn-3/2 or Matérn-5/2 kernel, alone or in a `ScaleKernel`."""
+
+    def __init__(self, potential: Kernel | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        potential = RBFKernel() if potential is None else potential
+        base = potential.base_kernel if type(potential) is ScaleKernel else potential
+        smooth = type(base) is RBFKernel or (type(base) is MaternKernel and base.nu > 1)
+        if not smooth or base.active_dims is not None or potential.batch_shape:
+            raise ValueError(
+                "potential must be a differentiable RBFKernel or MaternKernel (nu=1.5 or 2.5), "
+                "perhaps in a ScaleKernel, without active_dims or a batch."
+            )
+        self.potential = potential
+
+    @property
+    def _base(self) -> Kernel:
+        return getattr(self.potential, "base_kernel", self.potential)
+
+    @property
+    def output_scaling(self) -> Scaling:
+        return "field"
+
+    def _derivatives(self, x1: Tensor, x2: Tensor) -> _Derivatives:
+        base, p = self._base, x1.shape[-1]
+        if base.ard_num_dims not in (None, p):
+            raise ValueError(
+                f"x has {p} columns, but the kernel has ard_num_dims={base.ard_num_dims}."
+            )
+        self.require_room(x1, x2, (p + 1) ** 2)
+        precision = base.lengthscale.to(x1)[0].expand(p) ** -2
+        size = self.potential.outputscale.to(x1) if base is not self.potential else 1.0
+        lag = x1[..., :, :, None] - x2.mT[..., None, :, :]
+        u = lag * precision[:, None]
+        squares = (u * lag).sum(-2)
+        if (nu := getattr(base, "nu", math.inf)) == math.inf:
+            value = size * decay(squares / 2)
+            return _Derivatives(value, value, value, u, precision)
+        z = power(2 * nu * squares, 0.5)
+        e = size * decay(z)
+        if nu == 1.5:
+            return _Derivatives((1 + z) * e, 3 * e, 9 * e / z.masked_fill(z == 0, 1), u, precision)
+        linear = (1 + z) * e
+        return _Derivatives(linear + z.square() * e / 3, 5 / 3 * linear, 25 / 3 * e, u, precision)
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        if type(self.potential) is not ScaleKernel:
+            self.potential = ScaleKernel(self.potential).to(x)
+        start_scalar(self._base, x)
+        if is_untouched(self.potential.raw_outputscale):
+            now = self.structure(x[:1], x[:1])[0].diagonal()[0] / self.potential.outputscale
+            ratios = diagonal(covariance).real / now
+            assign(self.potential, "raw_outputscale", ratios[now > 0].median())
+        return self
+
+
+class CurlFree(_Differentiated):
+    """The gradient of a scalar potential: p outputs for p input columns."""
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        return (DenseTerm(self._derivatives(x1, x2).hessian()),)
+
+
+class DivergenceFree(_Differentiated):
+    """tr(H) I - H, for the curl-free kernel H. In the plane `potential` is the stream's."""
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        if x1.shape[-1] < 2:
+            raise ValueError("A divergence-free field needs at least two columns in x.")
+        found = self._derivatives(x1, x2)
+        trace = found.slope * found.precision.sum() - found.bend * found.u.square().sum(-2)
+        blocks = found._replace(slope=-found.slope, bend=-found.bend).hessian()
+        blocks.diagonal(dim1=-3, dim2=-1).add_(trace[..., None])
+        return (DenseTerm(blocks),)
+
+
+class Helmholtz(Sum):
+    """A curl-free plus a divergence-free field, which are its two `kernels`."""
+
+    def __init__(
+        self, potential: Kernel | None = None, stream: Kernel | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(CurlFree(potential), DivergenceFree(stream), **kwargs)
+
+
+class WithGradients(_Differentiated):
+    """A scalar process and its gradient: 1 + p outputs, the value first."""
+
+    @property
+    def output_scaling(self) -> Scaling:
+        return "value"
+
+    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+        found = self._derivatives(x1, x2)
+        first = found.u * found.slope[..., None, :]
+        top = torch.cat([found.value[..., None], first.mT], -1)[..., None, :, :]
+        return (
+            DenseTerm(torch.cat([top, torch.cat([-first[..., None], found.hessian()], -1)], -3)),
+        )

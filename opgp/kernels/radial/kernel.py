@@ -1,0 +1,197 @@
+"""A distance and a profile make a kernel."""
+
+from itertools import product
+from typing import Any, Literal, NamedTuple
+
+import gpytorch
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ...arrays import ArrayLike, as_inputs, same_width
+from ..profiles import Gaussian, Profile
+from ..start import assign, is_untouched
+
+
+class Verdict(NamedTuple):
+    """Whether a kernel tells all probability laws apart, and by which result of the paper."""
+
+    answer: Literal["yes", "no", "unknown"]
+    reason: str
+
+
+class _Memory:
+    """The last few distance matrices. Copies of a kernel share it, and pickles drop it."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[list[Tensor], Tensor]] = []
+
+    def __deepcopy__(self, memo: dict) -> "_Memory":
+        return self
+
+    def __reduce__(self) -> tuple:
+        return _Memory, ()
+
+    def recall(self, key: list[Tensor]) -> Tensor | None:
+        for old, value in self.entries:
+            pairs = zip(old, key, strict=True)
+            if all(
+                (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b) for a, b in pairs
+            ):
+                return value
+        return None
+
+    def keep(self, key: list[Tensor], value: Tensor) -> None:
+        self.entries = [*self.entries[-3:], ([tensor.clone() for tensor in key], value)]
+
+
+class Distance(gpytorch.Module):
+    """t(s, u) = ‖E s - E u‖², for some embedding E of the points into a Hilbert space.
+
+    A subclass defines `forward` on rows (n, p) and (m, p), and `characteristic`.
+    """
+
+    ragged = False
+    """Whether rows may differ in length, zeros at the end being padding."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._memory = _Memory()
+
+    @property
+    def characteristic(self) -> Verdict:
+        """Of φ(t), for any profile φ."""
+        return Verdict("unknown", "Proposition 5.2 needs an injective embedding")
+
+    def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
+        return as_inputs(x, name, batched=batched)
+
+    def start(self, x: Tensor) -> None:
+        """Sets untouched parameters from the points."""
+
+    def matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """t for rows (..., n, p) and (..., m, p). A square matrix of constants is computed once."""
+        if x1.ndim > 2 or x2.ndim > 2:
+            return self._batched(x1, x2)
+        key = [x1, *self.parameters(), *self.buffers()]
+        learned = any(tensor.requires_grad for tensor in key) and torch.is_grad_enabled()
+        if learned or len(x1) < 8 or not (x1 is x2 or torch.equal(x1, x2)) or x2.requires_grad:
+            return self.forward(x1, x2)
+        if (value := self._memory.recall(key)) is None:
+            value = self.forward(x1, x1)
+            if not value.requires_grad and not value.is_inference():
+                self._memory.keep(key, value)
+        return value
+
+    def _batched(self, x1: Tensor, x2: Tensor) -> Tensor:
+        batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+        if x1.shape[-2] == 1 and torch.equal(x1, x2):
+            return x1.new_zeros(*batch, 1, 1)
+        x1, x2 = x1.expand(*batch, -1, -1), x2.expand(*batch, -1, -1)
+        parts = [self.forward(x1[i], x2[i]) for i in product(*map(range, batch))]
+        return torch.stack(parts).unflatten(0, batch)
+
+
+def some(x: Tensor, count: int = 500) -> Tensor:
+    """At most `count` rows, evenly spread."""
+    return x if len(x) <= count else x[torch.linspace(0, len(x) - 1, count, device=x.device).long()]
+
+
+def typical(values: Tensor) -> Tensor:
+    """The median of the positive values, or 1."""
+    positive = values[values > 0]
+    return positive.median() if len(positive) else values.new_ones(())
+
+
+class OnDistance(Kernel):
+    """A scalar GPyTorch kernel that sees its points through a `Distance`."""
+
+    def __init__(self, distance: Distance, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(distance, Distance):
+            raise TypeError(f"distance must come from opgp.kernels.distances, not {distance!r}.")
+        self.distance = distance
+
+    @property
+    def ragged(self) -> bool:
+        return self.distance.ragged
+
+    def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
+        return self.distance.encode(x, name, batched=batched)
+
+    def values(self, x1: Tensor, x2: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        if not diag:
+            return self.values(x1, x2)
+        return self.values(*(x.movedim(-2, 0)[..., None, :] for x in (x1, x2)))[..., 0, 0].movedim(
+            0, -1
+        )
+
+    def __call__(self, x1: ArrayLike, x2: ArrayLike | None = None, **params: Any) -> Any:
+        inputs = [self.encode(x, batched=True) for x in (x1, x2) if x is not None]
+        return super().__call__(*(same_width(inputs) if self.ragged else inputs), **params)
+
+
+class Radial(OnDistance):
+    """k(s, u) = φ(t(s, u) / lengthscale²): any distance with any profile.
+
+    Args:
+        distance: from `kernels.distances`.
+        profile: from `kernels.profiles`; exp(-t) by default.
+    """
+
+    has_lengthscale = True
+
+    def __init__(self, distance: Distance, profile: Profile | None = None, **kwargs: Any) -> None:
+        super().__init__(distance, **kwargs)
+        if not isinstance(profile, Profile | None) or self.ard_num_dims is not None:
+            raise TypeError(
+                "profile must come from opgp.kernels.profiles; there is no ard_num_dims."
+            )
+        self.profile = Gaussian() if profile is None else profile
+
+    @property
+    def characteristic(self) -> Verdict:
+        return self.distance.characteristic
+
+    def values(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return self.profile(self.distance.matrix(x1, x2) * self.lengthscale.to(x1) ** -2)
+
+    def start_from_points(self, x: Tensor) -> None:
+        self.distance.start(x)
+        if is_untouched(self.raw_lengthscale):
+            few = some(x, 100)
+            assign(self, "raw_lengthscale", typical(self.distance.matrix(few, few)).sqrt())
+
+
+class DistanceKernel(OnDistance):
+    """k(s, u) = t(s, z) + t(u, z) - t(s, u). Its MMD² is the energy distance under t.
+
+    Args:
+        origin: z, as a batch of one point. By default the row of zeros.
+    """
+
+    def __init__(self, distance: Distance, origin: ArrayLike | None = None, **kwargs: Any) -> None:
+        super().__init__(distance, **kwargs)
+        if origin is None and distance.ragged:
+            raise ValueError("For measures, origin must be given, as a list of one.")
+        self.register_buffer(
+            "origin", None if origin is None else self.encode(origin, "origin")[:1]
+        )
+
+    @property
+    def characteristic(self) -> Verdict:
+        unknown = Verdict("unknown", "it needs a metric of strong negative type")
+        return getattr(self.distance, "strong_negative_type", unknown)
+
+    def values(self, x1: Tensor, x2: Tensor) -> Tensor:
+        origin = x1.new_zeros(1, x1.shape[-1]) if self.origin is None else self.origin.to(x1)
+        a, b = (
+            self.distance.matrix(x.flatten(end_dim=-2), origin).view(x.shape[:-1]) for x in (x1, x2)
+        )
+        return a[..., :, None] + b[..., None, :] - self.distance.matrix(x1, x2)
+
+    def start_from_points(self, x: Tensor) -> None:
+        self.distance.start(x)

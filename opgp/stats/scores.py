@@ -1,0 +1,283 @@
+"""Proper scores of ensembles and predictions. Lower is better.
+
+Each is E ρ(X, y) - ½ E ρ(X, X'), for members X and the outcome y. The plug-in form scores the
+ensemble as it stands. The fair form leaves out the pairs of a member with itself, so is unbiased
+for the law that the members were drawn from. A NaN outcome gives a NaN score.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+from torch.special import ndtr
+
+from ..arrays import ArrayLike, as_tensor, require_finite
+from ..kernels.algebra import require_scalar
+from ..kernels.scalar import distances, scalar_gram
+from ..prediction import Prediction
+from ..solvers.linalg import diagonal, mm, semidefinite_root, slices, white_noise
+from ..solvers.terms import common_dtype
+from ..transforms import LogNormalPrediction
+
+_CHUNK = 2**18  # numbers at a time, so that they stay in the cache
+
+Rule = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+"""From members (b, M, d), outcomes (b, d) and weights: E ρ(X, y) and the plug-in E ρ(X, X')."""
+
+
+def _viewed(value: ArrayLike, name: str) -> Tensor:
+    """`as_tensor`, without a copy where none is needed."""
+    if type(value) is np.ndarray and value.dtype == np.float64 and value.flags.carray:
+        return torch.from_numpy(value)
+    return (
+        value
+        if isinstance(value, Tensor) and value.dtype == torch.float64
+        else as_tensor(value, name)
+    )
+
+
+def _score(
+    rule: Rule, members: Tensor, outcome: Tensor, weights: ArrayLike | None, fair: bool, cost: int
+) -> Tensor:
+    count, d = members.shape[-2:]
+    shares = None if weights is None else as_tensor(weights, "weights")
+    try:
+        shapes = [
+            members.shape[:-2],
+            outcome.shape[:-1],
+            *([] if shares is None else [shares.shape[:-1]]),
+        ]
+        batch = torch.broadcast_shapes(*shapes)
+    except RuntimeError:
+        batch = None
+    if (
+        batch is None
+        or outcome.shape[-1] != d
+        or not count
+        or (shares is not None and shares.shape[-1:] != (count,))
+    ):
+        raise ValueError(
+            "ensemble must have the shape of outcome with one more axis for its members, "
+            "and weights one entry for each member."
+        )
+    if not members.sum().isfinite():
+        require_finite(members, "ensemble", "members must be finite; give absent ones weight 0")
+    dtype = common_dtype([members, outcome])
+    members = members.to(dtype).expand(*batch, count, d).reshape(-1, count, d)
+    outcome = outcome.to(members).expand(*batch, d).reshape(-1, d)
+    distinct: Tensor | float = 1 - 1 / count  # the weight of pairs of different members
+    if shares is not None:
+        if not ((shares >= 0) & shares.isfinite()).all() or not shares.any(-1).all():
+            raise ValueError("weights must be finite and ≥ 0, and not all zero in an ensemble.")
+        shares = (
+            (shares / shares.sum(-1, keepdim=True))
+            .to(outcome.real)
+            .expand(*batch, count)
+            .reshape(-1, count)
+        )
+        distinct = 1 - shares.square().sum(1)
+    if fair and torch.as_tensor(distinct <= 0).any():
+        raise ValueError("fair=True needs at least two members in each ensemble.")
+    missing = outcome.isnan().any(1)
+    outcome = outcome.masked_fill(missing[:, None], 0)
+    chunks = slices(len(members), _CHUNK // cost)
+    parts = (rule(members[c], outcome[c], None if shares is None else shares[c]) for c in chunks)
+    miss, spread = map(torch.cat, zip(*parts, strict=True))
+    return (
+        (miss - spread / (2 * distinct if fair else 2)).masked_fill(missing, torch.nan).view(batch)
+    )
+
+
+def _average(values: Tensor, weights: Tensor | None) -> Tensor:
+    """Over the members, which are the last axis."""
+    if weights is None:
+        return values.mean(-1)
+    return (values * (weights if values.ndim == 2 else weights[:, None])).sum(-1)
+
+
+def _sorted_rule(members: Tensor, outcome: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """E|X - X'| = 2 Σ w_i x_i (2 F_i - w_i - 1) over the sorted members."""
+    errors = members[..., 0] - outcome
+    if weights is not None:
+        errors, order = errors.sort(1)
+        weights = weights.gather(1, order)
+        return _average(errors.abs(), weights), 2 * _average(
+            errors * (2 * weights.cumsum(1) - weights - 1), weights
+        )
+    if errors.is_cuda or errors.requires_grad:
+        errors = errors.sort(1).values
+    else:
+        errors.numpy().sort(1)  # NumPy's vectorised sort is several times faster
+    count = errors.shape[1]
+    ranks = torch.arange(1 - count, count, 2).to(errors)
+    return errors.abs().mean(1), errors @ (2 * ranks / count**2)
+
+
+def _euclidean_rule(
+    members: Tensor, outcome: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if members.is_complex():
+        members, outcome = (
+            torch.view_as_real(t.resolve_conj()).flatten(-2) for t in (members, outcome)
+        )
+    miss = _average((members - outcome[:, None]).norm(dim=-1), weights)
+    if members.requires_grad:
+        pairs = torch.cdist(members, members, compute_mode="donot_use_mm_for_euclid_dist")
+    else:
+        pairs = _pairwise(members)
+    return miss, _average(_average(pairs, weights), weights)
+
+
+def _pairwise(members: Tensor) -> Tensor:
+    """Distances from inner products, redone from differences where two members nearly coincide."""
+    centred = members - members.mean(1, keepdim=True)
+    sizes = centred.square().sum(-1, keepdim=True)
+    ones = torch.ones_like(sizes)
+    squares = torch.cat([-2 * centred, sizes, ones], -1) @ torch.cat([centred, ones, sizes], -1).mT
+    diagonal(squares).fill_(math.inf)
+    close = squares.flatten(1).amin(1) <= torch.finfo(squares.dtype).eps ** 0.4 * sizes.flatten(
+        1
+    ).amax(1)
+    diagonal(squares).zero_()
+    pairs = squares.sqrt_()
+    if close.any():
+        pairs[close] = distances(centred[close], centred[close])
+    return pairs
+
+
+def _outcome_of(law: Prediction, outcome: ArrayLike) -> Tensor:
+    values = as_tensor(outcome, "outcome").to(law.mean.device)
+    if values.shape != law.mean.shape:
+        raise ValueError(f"outcome must have the prediction's shape {tuple(law.mean.shape)}.")
+    return values
+
+
+def _vectors(
+    ensemble: ArrayLike | Prediction,
+    outcome: ArrayLike,
+    draws: int,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor]:
+    """Members (..., M, d) and outcomes (..., d). A prediction is sampled point by point."""
+    if not isinstance(ensemble, Prediction):
+        members, values = _viewed(ensemble, "ensemble"), _viewed(outcome, "outcome")
+        if members.ndim < 2 or values.ndim < 1:
+            raise ValueError("ensemble must have shape (..., members, d), and outcome (..., d).")
+        return members, values
+    law = ensemble.log if isinstance(ensemble, LogNormalPrediction) else ensemble
+    shape = len(law.mean), law.mean.shape[1:].numel()
+    mean, covariance = law.mean.reshape(shape), law.point_covariance.reshape(*shape, shape[1])
+    if mean.isnan().any():
+        raise ValueError("ensemble has gaps, so its rows have no law; score them with crps.")
+    noise = white_noise(
+        *shape, draws, like=mean, generator=generator or torch.Generator().manual_seed(0)
+    )
+    members = mean[:, None] + mm(semidefinite_root(covariance), noise).mT
+    return members if law is ensemble else members.exp(), _outcome_of(ensemble, outcome).reshape(
+        shape
+    )
+
+
+def _exact_crps(law: Prediction, y: Tensor) -> Tensor:
+    is_log = isinstance(law, LogNormalPrediction)
+    gaussian = law.log if isinstance(law, LogNormalPrediction) else law
+    tiny = torch.finfo(y.dtype).tiny ** 0.25
+    sd = gaussian.variance.clamp_min(tiny).sqrt()
+    missing, y = y.isnan(), y.nan_to_num(1.0)
+    z = ((y.clamp_min(tiny).log() if is_log else y) - gaussian.mean) / sd
+    if is_log:
+        score = y * (2 * ndtr(z) - 1) - 2 * law.mean * (ndtr(z - sd) + ndtr(sd / 2**0.5) - 1)
+    else:
+        score = sd * (
+            z * (2 * ndtr(z) - 1) + (2 / math.pi) ** 0.5 * (-z * z / 2).exp() - math.pi**-0.5
+        )
+    return score.masked_fill(missing, torch.nan)
+
+
+def crps(
+    ensemble: ArrayLike | Prediction,
+    outcome: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    fair: bool = False,
+) -> Tensor:
+    """The continuous ranked probability score, ρ = |x - y|, in O(M log M) for M members.
+
+    Args:
+        ensemble: (..., M); or a prediction, which is scored exactly.
+        outcome: (...,), as is the result.
+        weights: of the members, (..., M). They are scaled to sum to 1.
+    """
+    is_law = isinstance(ensemble, Prediction)
+    members = ensemble.mean if is_law else _viewed(ensemble, "ensemble")
+    values = _outcome_of(ensemble, outcome) if is_law else _viewed(outcome, "outcome")
+    if members.is_complex() or values.is_complex() or not members.ndim:
+        raise ValueError("crps takes a real ensemble (..., members); for complex use energy_score.")
+    if is_law:
+        return _exact_crps(ensemble, values.to(members.dtype))
+    return _score(
+        _sorted_rule,
+        members[..., None],
+        values[..., None],
+        weights,
+        fair,
+        max(members.shape[-1], 1),
+    )
+
+
+def energy_score(
+    ensemble: ArrayLike | Prediction,
+    outcome: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    fair: bool = False,
+    draws: int = 256,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """The energy score, ρ = ‖x - y‖, for real or complex vectors.
+
+    Args:
+        ensemble: (..., M, d); or a prediction, which gets the fair score of `draws` draws at each
+            point. Without a `generator` they are always the same.
+        outcome: (..., d). The result is (...,).
+        weights: of the members, (..., M).
+    """
+    members, values = _vectors(ensemble, outcome, draws, generator)
+    fair = fair or isinstance(ensemble, Prediction)
+    return _score(_euclidean_rule, members, values, weights, fair, max(members.shape[-2], 1) ** 2)
+
+
+def kernel_score(
+    ensemble: ArrayLike | Prediction,
+    outcome: ArrayLike,
+    kernel: Kernel,
+    *,
+    weights: ArrayLike | None = None,
+    fair: bool = False,
+    draws: int = 256,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """-E k(X, y) + ½ E k(X, X') + ½ k(y, y): half the MMD² between the ensemble and the outcome.
+
+    `kernel` is a real scalar kernel. The other arguments are those of `energy_score`.
+    """
+    require_scalar(kernel, "kernel")
+    members, values = _vectors(ensemble, outcome, draws, generator)
+    if members.is_complex() or values.is_complex():
+        raise ValueError(
+            "kernel_score takes real vectors; pass real and imaginary parts as columns."
+        )
+
+    def rule(members: Tensor, outcome: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        both = torch.cat([outcome[:, None], members], 1)
+        gram = scalar_gram(kernel, both, both)
+        rho = (diagonal(gram)[:, :, None] + diagonal(gram)[:, None]) / 2 - gram
+        return _average(rho[:, 0, 1:], weights), _average(
+            _average(rho[:, 1:, 1:], weights), weights
+        )
+
+    fair = fair or isinstance(ensemble, Prediction)
+    return _score(rule, members, values, weights, fair, max(members.shape[-2], 1) ** 2)

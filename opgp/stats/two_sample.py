@@ -1,0 +1,229 @@
+"""Comparing two samples of vectors, curves or measures. Memory is linear in their sizes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..arrays import ArrayLike, as_tensor, same_width
+from ..kernels import Radial, as_operator_kernel, distances
+from ..kernels.algebra import require_scalar
+from ..kernels.radial.bags import looks_like_bags
+from ..kernels.radial.kernel import typical
+from ..kernels.scalar import active, scalar_gram, squared_distances
+from ..kernels.start import assign, is_untouched
+from ..modules import independent_copy
+from ..posterior import matching_points
+from ..solvers.linalg import slices
+from ..solvers.memory import require_memory
+from ..solvers.terms import common_dtype, total
+
+Gram = Callable[[Tensor, Tensor], Tensor]
+
+_TILE = 1024
+
+
+class TestResult(NamedTuple):
+    """Attributes:
+    statistic: the plug-in MMD².
+    pvalue: (1 + how many permutations reach it) / (1 + permutations), valid at any count.
+    null: the statistic of each permutation.
+    kernel: as used, with its bandwidth.
+    """
+
+    statistic: float
+    pvalue: float
+    null: Tensor
+    kernel: Kernel
+
+
+class _Pooled(NamedTuple):
+    points: Tensor
+    n: int  # the first n are x
+    kernel: Kernel
+
+    def gram(self, a: Tensor, b: Tensor) -> Tensor:
+        return scalar_gram(self.kernel, a, b)
+
+
+def _pool(x: ArrayLike, y: ArrayLike, kernel: Kernel | None, *, calibrate: bool = False) -> _Pooled:
+    if kernel is None:
+        on_bags, calibrate = looks_like_bags(x) or looks_like_bags(y), True
+        kernel = Radial(distances.MeanEmbedding()) if on_bags else RBFKernel()
+    require_scalar(kernel, "kernel")
+    reader = as_operator_kernel(kernel)
+    samples = [reader.encode(x, "x"), reader.encode(y, "y")]
+    first, second = same_width(samples) if reader.ragged else samples
+    if first.shape[1] != second.shape[1] or not (len(first) and len(second)):
+        raise ValueError(
+            "x and y must each hold at least one point, of one kind, but have shapes "
+            f"{tuple(first.shape)} and {tuple(second.shape)}."
+        )
+    points = torch.cat([first, second.to(first.device)]).to(common_dtype(samples))
+    return _Pooled(points, len(first), _calibrated(kernel, points) if calibrate else kernel)
+
+
+@torch.no_grad()
+def _calibrated(kernel: Kernel, points: Tensor) -> Kernel:
+    """A copy whose untouched lengthscales are the median distance. It ignores the labels."""
+    kernel = independent_copy(kernel).to(points)
+    order = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
+    # Sorted, so that the choice depends on the pooled points alone and the p-value stays exact.
+    few = points[np.lexsort(points[:, :8].cpu().numpy().T)][order[:500]]
+    for part in kernel.modules():
+        if isinstance(part, Radial):
+            part.start_from_points(few)
+        elif (
+            type(part) in (RBFKernel, MaternKernel)
+            and is_untouched(part.raw_lengthscale)
+            and not as_operator_kernel(kernel).ragged
+        ):
+            (seen,) = active(part, few)
+            assign(part, "raw_lengthscale", typical(squared_distances(seen, seen)).sqrt())
+    return kernel.requires_grad_(False)
+
+
+def _forms(gram: Gram, points: Tensor, weights: Tensor) -> Tensor:
+    """wᵀ K w for each column w, from the tiles on and above the diagonal."""
+
+    def tile(rows: slice, columns: slice) -> Tensor:
+        a = points[rows]
+        values = gram(a, a if rows == columns else points[columns])
+        return (1 if rows == columns else 2) * (weights[rows] * (values @ weights[columns])).sum(0)
+
+    parts = list(slices(len(points), _TILE))
+    pairs = [(rows, columns) for i, rows in enumerate(parts) for columns in parts[i:]]
+    if len(parts) > 1 and torch.is_grad_enabled():
+        return total(checkpoint(tile, *pair, use_reentrant=False) for pair in pairs)
+    return total(tile(*pair) for pair in pairs)
+
+
+def _masses(given: ArrayLike | None, points: Tensor, name: str) -> Tensor:
+    if given is None:
+        return points.new_full((len(points),), 1 / len(points))
+    weights = as_tensor(given, name).to(points)
+    if (
+        weights.shape != points.shape[:1]
+        or not ((weights >= 0) & weights.isfinite()).all()
+        or not weights.any()
+    ):
+        raise ValueError(f"{name} must be {len(points)} finite numbers ≥ 0, not all zero.")
+    return weights / weights.sum()
+
+
+def _discrepancy(
+    gram: Gram,
+    pooled: _Pooled,
+    x_weights: ArrayLike | None,
+    y_weights: ArrayLike | None,
+    unbiased: bool,
+) -> Tensor:
+    x, y = pooled.points.tensor_split([pooled.n])
+    p, q = _masses(x_weights, x, "x_weights"), _masses(y_weights, y, "y_weights")
+    if not unbiased:
+        return _forms(gram, pooled.points, torch.cat([p, -q])[:, None])[0].clamp_min(0)
+    if min(p.count_nonzero(), q.count_nonzero()) < 2:
+        raise ValueError("The unbiased estimate needs at least two points in x and in y.")
+    columns = torch.stack([torch.cat([p, -q]), torch.cat([p, 0 * q]), torch.cat([0 * p, q])], 1)
+    result, *within = _forms(gram, pooled.points, columns)
+    for points, weights, whole in zip((x, y), (p, q), within, strict=True):
+        own = weights.square() @ gram(points[:, None], points[:, None])[:, 0, 0]
+        result = result - whole + (whole - own) / (1 - weights.square().sum())
+    return result
+
+
+def mmd2(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    kernel: Kernel | None = None,
+    unbiased: bool = False,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
+) -> Tensor:
+    """The squared maximum mean discrepancy, (p - q)ᵀ K (p - q). It is differentiable.
+
+    Args:
+        kernel: a real scalar kernel, used as it is. By default RBF with the median distance as its
+            lengthscale, or for lists of samples a kernel on their mean embeddings.
+        unbiased: leaves out the pairs of a point with itself. The result may then be negative.
+    """
+    pooled = _pool(x, y, kernel)
+    return _discrepancy(pooled.gram, pooled, x_weights, y_weights, unbiased)
+
+
+def energy_distance(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    distance: distances.Distance | None = None,
+    unbiased: bool = False,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
+) -> Tensor:
+    """2 E ρ(X, Y) - E ρ(X, X') - E ρ(Y, Y'), not its root. ρ is `distance`, or Euclidean."""
+    rho = distances.Lp(None, 2) if distance is None else distance
+    pooled = _pool(x, y, Radial(rho))
+    return _discrepancy(lambda a, b: -rho.matrix(a, b), pooled, x_weights, y_weights, unbiased)
+
+
+def witness(
+    x: ArrayLike, y: ArrayLike, *, kernel: Kernel | None = None
+) -> Callable[[ArrayLike], Tensor]:
+    """The function s ↦ mean k(s, x) - mean k(s, y): positive where x has the more mass."""
+    pooled = _pool(x, y, kernel)
+    first, second = pooled.points.tensor_split([pooled.n])
+    weights = torch.cat([_masses(None, first, ""), -_masses(None, second, "")])
+
+    def evaluate(s: ArrayLike) -> Tensor:
+        reader = as_operator_kernel(pooled.kernel)
+        points = matching_points(reader.encode(s, "s"), pooled.points, reader, "s")
+        chunks = slices(len(points), _TILE**2 // len(weights))
+        return torch.cat([pooled.gram(points[rows], pooled.points) @ weights for rows in chunks])
+
+    return evaluate
+
+
+@torch.no_grad()
+def two_sample_test(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    kernel: Kernel | None = None,
+    permutations: int = 1000,
+    generator: torch.Generator | None = None,
+) -> TestResult:
+    """A permutation test that x and y have one law, in O(N² · permutations) time for N points.
+
+    Args:
+        kernel: as for `mmd2`, but untouched lengthscales become the median distance.
+        generator: without one, the permutations are always the same.
+    """
+    if permutations < 1:
+        raise ValueError(f"permutations must be at least 1, not {permutations}.")
+    pooled = _pool(x, y, kernel, calibrate=True)
+    points, n = pooled.points, pooled.n
+    size = (permutations + 1) * len(points) * (points.element_size() + 2)
+    require_memory(size, points.device, "This test", "Use fewer permutations.")
+    seed = (
+        0
+        if generator is None
+        else int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    )
+    labels = np.tile(np.arange(len(points)) < n, (permutations + 1, 1))
+    np.random.default_rng(seed).permuted(labels[1:], axis=1, out=labels[1:])
+    shares = points.new_tensor(1 / n), points.new_tensor(-1 / (len(points) - n))
+    values = _forms(
+        pooled.gram, points, torch.where(torch.from_numpy(labels).to(points.device), *shares).T
+    )
+    if not values.isfinite().all():
+        raise ValueError("kernel gave NaN or infinity on x and y.")
+    level = pooled.gram(points[:_TILE, None], points[:_TILE, None]).abs().max()
+    reached = values[1:] >= values[0] - 16 * torch.finfo(values.dtype).eps * level  # ties count
+    return TestResult(
+        values[0].item(), (1 + int(reached.sum())) / (1 + permutations), values[1:], pooled.kernel
+    )

@@ -1,0 +1,26 @@
+"""Figures that others published, and the accuracy targets that are met, on the real data."""
+
+import pytest
+
+from experiments import curves, fields, forecasts, published
+
+
+def test_the_scores_of_the_raw_ensembles(data_dir):
+    assert forecasts.published_scores(data_dir) == pytest.approx((1.321034, 1.590730), abs=1e-6)
+
+
+def test_the_drifters_under_the_authors_hyperparameters(data_dir):
+    blocks = list(fields.drifter_blocks(data_dir, ["lasersparse", "laserfull", "gladsparse"]))
+    assert len(blocks) == 60
+    assert max(abs(fields.replay(*block) - block[0].rmse) for block in blocks) < 1e-3
+
+
+def test_tecator(data_dir):
+    assert curves.tecator(data_dir)["test RMSE"].iloc[0] <= 0.52
+
+
+@pytest.mark.parametrize(("name", "target"), [("Jura", 0.47), ("EEG", 0.49)])
+def test_default_fits(data_dir, name, target):
+    found = published.run(name, data_dir)[1]
+    assert found["predict"] <= target
+    assert found["predict coverage"] >= 0.85
