@@ -119,6 +119,10 @@ def summands(kernel: OperatorKernel) -> list[OperatorKernel]:
     return kernel.kernels if isinstance(kernel, Sum) and kernel.active_dims is None else [kernel]
 
 
+def strictest(kernels: list[OperatorKernel]) -> Scaling:
+    return max((kernel.output_scaling for kernel in kernels), key=get_args(Scaling).index)
+
+
 def _alike(terms: Terms) -> Terms:
     if len(sizes := {term.shape[1] for term in terms}) > 1:
         raise ValueError(f"Kernels with {sorted(sizes)} outputs cannot be added.")
@@ -139,7 +143,7 @@ class Sum(OperatorKernel):
 
     @property
     def output_scaling(self) -> Scaling:
-        return max((k.output_scaling for k in self.kernels), key=get_args(Scaling).index)
+        return strictest(self.kernels)
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         return _alike(tuple(term for kernel in self.kernels for term in kernel.terms(x1, x2)))

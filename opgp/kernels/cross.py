@@ -234,7 +234,9 @@ class SpectralMixture(_PerOutput):
             self.columns,
             self.d,
         ):
-            peaks, amplitudes = sinusoids(x, y, len(self.couplings), complex=self.complex)
+            peaks, amplitudes = sinusoids(
+                x, y, len(self.couplings), complex=self.complex or y.is_complex()
+            )
             self.peaks.copy_(peaks[:, None])
             self.units.copy_(spread(x))
             products = amplitudes[:, :, None] * amplitudes[:, None].conj()

@@ -36,6 +36,7 @@ class _Differentiated(OperatorKernel):
 
     def __init__(self, potential: Kernel | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self._is_default = potential is None
         potential = RBFKernel() if potential is None else potential
         base = potential.base_kernel if type(potential) is ScaleKernel else potential
         smooth = type(base) is RBFKernel or (type(base) is MaternKernel and base.nu > 1)
@@ -130,3 +131,8 @@ class WithGradients(_Differentiated):
         return (
             DenseTerm(torch.cat([top, torch.cat([-first[..., None], found.hessian()], -1)], -3)),
         )
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        if self._is_default and is_untouched(self._base.raw_lengthscale):
+            self.potential = RBFKernel(ard_num_dims=x.shape[1]).to(x)  # columns may differ in units
+        return super().start(x, covariance)

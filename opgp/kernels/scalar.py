@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..solvers.memory import require_memory
+from .radial.bags import is_packed
 
 
 def active(kernel: Kernel, *inputs: Tensor) -> list[Tensor]:
@@ -42,6 +43,8 @@ def scalar_gram(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
         f"The kernel matrix of {n:,} by {m:,} points of x",
         "No solver= avoids it. Use fewer points, or a kernels.Factored kernel.",
     )
+    if is_packed(x1) and not all(hasattr(part, "encode") for part in _leaves(kernel)):
+        raise TypeError("x holds measures, so every scalar kernel must be one on measures: Radial.")
     if type(kernel) in _EVALUATED_HERE:
         return _evaluate(kernel, *active(kernel, x1, x2))
     values = (
@@ -52,6 +55,12 @@ def scalar_gram(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
 
 
 _EVALUATED_HERE = (AdditiveKernel, ProductKernel, ScaleKernel, MaternKernel, RBFKernel)
+
+
+def _leaves(kernel: Kernel) -> list[Kernel]:
+    if isinstance(kernel, AdditiveKernel | ProductKernel):
+        return [leaf for part in kernel.kernels for leaf in _leaves(part)]
+    return _leaves(kernel.base_kernel) if isinstance(kernel, ScaleKernel) else [kernel]
 
 
 def _evaluate(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def has_open_lengthscale(kernel: Module) -> bool:
 def start_periods(kernel: Kernel, x: Tensor, y: Tensor) -> None:
     """Gives untouched periods the strongest peaks of the periodogram of y, (n, d)."""
     if isinstance(kernel, PeriodicKernel | CosineKernel) and is_untouched(kernel.raw_period_length):
-        frequency = sinusoids(active(kernel, x)[0], y, 1, complex=False)[0].abs()[0]
+        frequency = sinusoids(active(kernel, x)[0], y, 1, complex=y.is_complex())[0].abs()[0]
         half_turns = 2 if isinstance(kernel, PeriodicKernel) else 1
         wanted = (
             frequency if kernel.raw_period_length.numel() == len(frequency) else frequency.norm()
@@ -64,7 +64,10 @@ def start_periods(kernel: Kernel, x: Tensor, y: Tensor) -> None:
         assign(kernel, "raw_period_length", half_turns * math.pi / wanted)
     elif isinstance(kernel, SpectralMixtureKernel) and is_untouched(kernel.raw_mixture_means):
         (x,) = active(kernel, x)
-        peaks, widths = sinusoids(x, y, kernel.num_mixtures, complex=False)[0], 1 / spread(x)
+        peaks, widths = (
+            sinusoids(x, y, kernel.num_mixtures, complex=y.is_complex())[0],
+            1 / spread(x),
+        )
         assign(kernel, "raw_mixture_means", peaks.abs().maximum(widths / 100)[:, None] / math.tau)
         if is_untouched(kernel.raw_mixture_scales):
             assign(kernel, "raw_mixture_scales", widths / math.tau)

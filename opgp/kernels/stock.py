@@ -14,7 +14,7 @@ from gpytorch.kernels import (
 from torch import Tensor
 
 from ..solvers.terms import DenseTerm, SeparableTerm, Terms, total
-from .algebra import OperatorKernel, Signed
+from .algebra import OperatorKernel, Signed, strictest
 from .base import Scaling
 from .scalar import active, scalar_gram
 from .start import assign, is_untouched, start_scalar
@@ -55,7 +55,7 @@ class Stock(OperatorKernel):
     def output_scaling(self) -> Scaling:
         parts = [part for part in self.kernel.modules() if isinstance(part, OperatorKernel)]
         if parts:
-            return "each" if all(part.output_scaling == "each" for part in parts) else "none"
+            return strictest(parts)
         return "each" if isinstance(self.kernel, MultitaskKernel | LCMKernel) else "none"
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.special import ndtr
 
 from ..arrays import ArrayLike, as_tensor, require_finite
+from ..kernels import as_operator_kernel
 from ..kernels.algebra import require_scalar
 from ..kernels.scalar import distances, scalar_gram
 from ..prediction import Prediction
@@ -64,6 +65,7 @@ def _score(
             "and weights one entry for each member."
         )
     if not members.sum().isfinite():
+        members = members if shares is None else members.where(shares[..., None] != 0, 0)
         require_finite(members, "ensemble", "members must be finite; give absent ones weight 0")
     dtype = common_dtype([members, outcome])
     members = members.to(dtype).expand(*batch, count, d).reshape(-1, count, d)
@@ -265,6 +267,7 @@ def kernel_score(
     `kernel` is a real scalar kernel. The other arguments are those of `energy_score`.
     """
     require_scalar(kernel, "kernel")
+    reader = as_operator_kernel(kernel)
     members, values = _vectors(ensemble, outcome, draws, generator)
     if members.is_complex() or values.is_complex():
         raise ValueError(
@@ -273,6 +276,7 @@ def kernel_score(
 
     def rule(members: Tensor, outcome: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
         both = torch.cat([outcome[:, None], members], 1)
+        both = reader.encode(both.flatten(0, 1), "ensemble").unflatten(0, both.shape[:2])
         gram = scalar_gram(kernel, both, both)
         rho = (diagonal(gram)[:, :, None] + diagonal(gram)[:, None]) / 2 - gram
         return _average(rho[:, 0, 1:], weights), _average(

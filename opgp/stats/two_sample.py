@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
+from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -15,7 +15,7 @@ from ..kernels.algebra import require_scalar
 from ..kernels.radial.bags import looks_like_bags
 from ..kernels.radial.kernel import typical
 from ..kernels.scalar import active, scalar_gram, squared_distances
-from ..kernels.start import assign, is_untouched
+from ..kernels.start import assign, has_open_lengthscale
 from ..modules import independent_copy
 from ..posterior import matching_points
 from ..solvers.linalg import slices
@@ -74,14 +74,11 @@ def _calibrated(kernel: Kernel, points: Tensor) -> Kernel:
     order = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
     # Sorted, so that the choice depends on the pooled points alone and the p-value stays exact.
     few = points[np.lexsort(points[:, :8].cpu().numpy().T)][order[:500]]
+    inner = {m for d in kernel.modules() if isinstance(d, distances.Distance) for m in d.modules()}
     for part in kernel.modules():
         if isinstance(part, Radial):
             part.start_from_points(few)
-        elif (
-            type(part) in (RBFKernel, MaternKernel)
-            and is_untouched(part.raw_lengthscale)
-            and not as_operator_kernel(kernel).ragged
-        ):
+        elif has_open_lengthscale(part) and part not in inner:
             (seen,) = active(part, few)
             assign(part, "raw_lengthscale", typical(squared_distances(seen, seen)).sqrt())
     return kernel.requires_grad_(False)
@@ -145,7 +142,9 @@ def mmd2(
     x_weights: ArrayLike | None = None,
     y_weights: ArrayLike | None = None,
 ) -> Tensor:
-    """The squared maximum mean discrepancy, (p - q)ᵀ K (p - q). It is differentiable.
+    """The squared maximum mean discrepancy, (p - q)ᵀ K (p - q).
+
+    It is differentiable, at a fixed bandwidth.
 
     Args:
         kernel: a real scalar kernel, used as it is. By default RBF with the median distance as its

@@ -253,3 +253,26 @@ def test_fit_works_unaided_in_any_units(name):
     assert (errors < (0.01 * truth.std(0)).clamp_min(5e-5)).all()
     assert ((law.mean - truth).abs() < 2.5 * law.stddev).double().mean() > 0.85
     assert type(model.kernel).__name__ in str(model)
+
+
+def test_starts_survive_wrappers_mixed_units_and_negative_frequencies():
+    x, new, units = points(50), points(20), torch.tensor([1e3, 1.0]).double()
+    t = torch.linspace(0, 1, 50, dtype=torch.float64)[:, None]
+    for kernel, truth, inputs, stretch in [
+        (ScaleKernel(kernels.DivergenceFree()), lambda x: flow(x)[0] + 1000, x, 1),
+        (
+            kernels.WithGradients(),
+            lambda x: torch.column_stack([-(2 * x).cos().prod(1) / 2, flow(x)[1] / units]),
+            x,
+            units,
+        ),
+        (
+            kernels.SpectralMixture(2, 1),
+            lambda x: (-1j * (40 * x[:, :1] + torch.tensor([0, 1]))).exp(),
+            t,
+            1,
+        ),
+    ]:
+        y, at = truth(inputs), new[:, : inputs.shape[1]]
+        model = opgp.fit(inputs * stretch, y + 0.05 * y.std(0) * torch.randn_like(y), kernel=kernel)
+        assert ((model.predict(at * stretch).mean - truth(at)).abs() < 0.2 * y.std(0)).all()

@@ -409,3 +409,22 @@ def test_what_is_constant_is_computed_once_per_fit():
 def test_bad_measures_are_named(x, message):
     with pytest.raises(ValueError, match=message):
         opgp.fit(x, [0, 1])
+
+
+def test_kernels_on_measures_combine_with_each_other_only():
+    x, parts = bags(), [Radial(distances.Monge(16)), Radial(distances.Fourier())]
+    product = kernels.as_operator_kernel(parts[0] * parts[1]).gram(x).to_dense()
+    assert_close(product, parts[0](x).to_dense() * parts[1](x).to_dense())
+    with pytest.raises(TypeError, match="x holds measures"):
+        opgp.fit(x, normal(4), kernel=parts[0] + RBFKernel())
+    with pytest.raises(TypeError, match=r"pass \[x\]"):
+        parts[0].encode(x[0])
+
+
+@pytest.mark.parametrize(
+    "build", [distances.Fourier, lambda: distances.MeanEmbedding(ScaleKernel(RBFKernel()))]
+)
+def test_distances_between_measures_start_from_the_data(build):
+    x, y = samples_with_labels(50, np.random.default_rng(0))
+    model = opgp.fit(x[:30], y[:30], kernel=Radial(build()))
+    assert np.sqrt(np.mean((model.predict(x[30:]).mean.numpy() - y[30:]) ** 2)) < 0.25

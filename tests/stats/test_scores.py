@@ -29,8 +29,8 @@ def test_scores_agree_with_scoringrules(fair):
         scoringrules.crps_ensemble(y[..., 0], x[..., 0], **options),
     )
     assert_close(stats.energy_score(x, y, fair=fair), scoringrules.es_ensemble(y, x, **options))
-    expected = scoringrules.gksuv_ensemble(y[..., 0], x[..., 0], **options)
     if not fair:
+        expected = scoringrules.gksuv_ensemble(y[..., 0], x[..., 0], **options)
         assert_close(stats.kernel_score(x[..., :1], y[..., :1], kernel), expected)
 
 
@@ -119,3 +119,12 @@ def test_missing_outcomes_and_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_absent_members_and_members_that_are_samples():
+    assert stats.crps([0, 1, np.nan], 0, weights=[1, 1, 0]) == 0.25
+    kernel, members, outcome = kernels.Radial(kernels.distances.Monge()), normal(5, 8), normal(8)
+    assert_close(
+        stats.kernel_score(members, outcome, kernel),
+        stats.mmd2(members, outcome[None], kernel=kernel) / 2,
+    )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from gpytorch.kernels import MaternKernel
+from gpytorch.kernels import MaternKernel, RQKernel
 
 from opgp import kernels, stats
 from opgp.kernels import distances
@@ -87,3 +87,8 @@ def test_bad_samples_are_refused():
     for x, y in [(np.zeros((3, 2)), np.zeros((3, 1))), ([], [1.0])]:
         with pytest.raises(ValueError, match="x and y must"):
             stats.mmd2(x, y)
+
+
+def test_any_untouched_lengthscale_is_calibrated():
+    x, y = normal(60, 2), 2 * normal(60, 2)
+    assert stats.two_sample_test(1e-6 * x, 1e-6 * y, kernel=RQKernel()).pvalue < 0.01

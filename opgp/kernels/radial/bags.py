@@ -91,6 +91,7 @@ def is_packed(x: ArrayLike) -> bool:
         isinstance(x, Tensor)
         and x.ndim >= 2
         and x.shape[-1] > 3
+        and x.numel() > 0
         and bool((x[..., 0] == _MARK).all())
     )
 
@@ -99,6 +100,8 @@ def pack_bags(x: ArrayLike, name: str) -> Tensor:
     """A list of samples, `Bag`s or Gaussians, or an array (n, m) or (n, m, p), as rows."""
     if is_packed(x):
         return x
+    if isinstance(x, Bag | Distribution):
+        raise TypeError(f"{name} must be a list of measures; for one, pass [{name}].")
     items = x if isinstance(x, list | tuple) else as_tensor(x, name)
     if not len(items):
         return torch.zeros(0, 5, dtype=torch.float64)

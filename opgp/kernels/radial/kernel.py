@@ -20,28 +20,31 @@ class Verdict(NamedTuple):
     reason: str
 
 
-class _Memory:
-    """The last few distance matrices. Copies of a kernel share it, and pickles drop it."""
+class Memory:
+    """The last few results of a costly function. Copies share it, and pickles drop it."""
 
     def __init__(self) -> None:
         self.entries: list[tuple[list[Tensor], Tensor]] = []
 
-    def __deepcopy__(self, memo: dict) -> "_Memory":
+    def __deepcopy__(self, memo: dict) -> "Memory":
         return self
 
     def __reduce__(self) -> tuple:
-        return _Memory, ()
+        return Memory, ()
 
     def recall(self, key: list[Tensor]) -> Tensor | None:
-        for old, value in self.entries:
+        for i, (old, value) in enumerate(self.entries):
             pairs = zip(old, key, strict=True)
             if all(
                 (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b) for a, b in pairs
             ):
+                self.entries.append(self.entries.pop(i))
                 return value
         return None
 
     def keep(self, key: list[Tensor], value: Tensor) -> None:
+        if value.requires_grad or value.is_inference() or len(value) < 8:
+            return
         self.entries = [*self.entries[-3:], ([tensor.clone() for tensor in key], value)]
 
 
@@ -56,7 +59,7 @@ class Distance(gpytorch.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self._memory = _Memory()
+        self._memory = Memory()
 
     @property
     def characteristic(self) -> Verdict:
@@ -75,12 +78,11 @@ class Distance(gpytorch.Module):
             return self._batched(x1, x2)
         key = [x1, *self.parameters(), *self.buffers()]
         learned = any(tensor.requires_grad for tensor in key) and torch.is_grad_enabled()
-        if learned or len(x1) < 8 or not (x1 is x2 or torch.equal(x1, x2)) or x2.requires_grad:
+        if learned or not (x1 is x2 or torch.equal(x1, x2)) or x2.requires_grad:
             return self.forward(x1, x2)
         if (value := self._memory.recall(key)) is None:
             value = self.forward(x1, x1)
-            if not value.requires_grad and not value.is_inference():
-                self._memory.keep(key, value)
+            self._memory.keep(key, value)
         return value
 
     def _batched(self, x1: Tensor, x2: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...arrays import ArrayLike, as_covariance, as_inputs, as_tensor, correlation
 from ...solvers.linalg import diagonal, identity, sandwich, semidefinite_root, slices
 from ..scalar import squared_distances
-from ..start import assign, is_untouched
+from ..start import assign, has_open_lengthscale
 from .bags import Bag, Measures, is_packed, pack_bags, unpack_bags
 from .curves import from_inner_products, strictly_positive
 from .embedding import Tile, any_kernel, inner_products, rbf_products, squared_norms, unit_gaussian
@@ -67,6 +67,16 @@ def _mapped(matrix: Tensor, first: Measures, second: Measures) -> tuple[Measures
     return result, result if second is first else apply(second)
 
 
+def _typical_square(x: Tensor) -> Tensor:
+    """The median squared distance between atoms, plus their own variance."""
+    measures = unpack_bags(x)
+    atoms = some(measures.points[measures.weights > 0])
+    squares = typical(squared_distances(atoms, atoms))
+    if measures.covariances is None:
+        return squares
+    return squares + diagonal(measures.covariances[measures.weights > 0]).sum(1).median()
+
+
 class MeanEmbedding(OnMeasures):
     """t = MMD² under `kernel`, diagonal terms included.
 
@@ -87,15 +97,11 @@ class MeanEmbedding(OnMeasures):
         return Verdict(strict.answer, f"Theorem 5.1: {strict.reason}")
 
     def start(self, x: Tensor) -> None:
-        raw = getattr(self.kernel, "raw_lengthscale", None)
-        if raw is None or not (is_untouched(raw) or (self._is_default and not raw.any())):
-            return
-        measures = unpack_bags(x)
-        atoms = some(measures.points[measures.weights > 0])
-        squares = typical(squared_distances(atoms, atoms))
-        if measures.covariances is not None:
-            squares = squares + diagonal(measures.covariances[measures.weights > 0]).sum(1).median()
-        assign(self.kernel, "raw_lengthscale", squares.sqrt())
+        for part in self.kernel.modules():
+            if has_open_lengthscale(part) or (
+                self._is_default and part is self.kernel and not part.raw_lengthscale.any()
+            ):
+                assign(part, "raw_lengthscale", _typical_square(x).sqrt())
 
     def squares(self, first: Measures, second: Measures) -> Tensor:
         if type(self.kernel) is not RBFKernel or self.kernel.active_dims is not None:
@@ -117,14 +123,16 @@ class Fourier(OnMeasures):
 
     Args:
         covariance: Σ, for ω ~ N(0, Σ): a number or (p, p). It is an inverse squared lengthscale,
-            and t is exactly the MMD² of exp(-½ (x - y)ᵀ Σ (x - y)).
+            and t is exactly the MMD² of exp(-½ (x - y)ᵀ Σ (x - y)). By default 1, which `fit`
+            replaces by the inverse of the median squared distance between atoms.
         frequencies: (F, p), to average over these instead.
     """
 
     def __init__(
-        self, covariance: ArrayLike = 1.0, *, frequencies: ArrayLike | None = None
+        self, covariance: ArrayLike | None = None, *, frequencies: ArrayLike | None = None
     ) -> None:
         super().__init__()
+        self._is_default, covariance = covariance is None, 1.0 if covariance is None else covariance
         matrix = as_covariance(torch.atleast_2d(as_tensor(covariance, "covariance")), "covariance")
         self.register_buffer("covariance", matrix)
         self.register_buffer(
@@ -138,6 +146,11 @@ class Fourier(OnMeasures):
         if torch.linalg.matrix_rank(correlation(self.covariance)) < len(self.covariance):
             return Verdict("no", "Theorem 5.3 fails: the frequencies do not fill the space")
         return Verdict("yes", "Theorem 5.3")
+
+    def start(self, x: Tensor) -> None:
+        if self._is_default:
+            self.covariance.fill_(1 / _typical_square(x))
+            self._is_default = False
 
     def _transform(self, m: Measures) -> Tensor:
         omega, parts = self.frequencies.to(m.points), []

@@ -9,8 +9,8 @@ from ...arrays import ArrayLike, as_inputs
 from ...solvers.linalg import slices
 from ...solvers.terms import total
 from ..scalar import squared_distances
-from .bags import Measures, is_packed, pack_bags, unpack_bags
-from .kernel import Verdict
+from .bags import Measures
+from .kernel import Memory, Verdict
 from .measures import OnMeasures
 
 
@@ -27,6 +27,7 @@ class Monge(OnMeasures):
 
     def __init__(self, reference: int | ArrayLike | None = None) -> None:
         super().__init__()
+        self._plans = Memory()
         self.exact = reference is None
         self.count = reference if isinstance(reference, int) else 128
         given = (
@@ -47,41 +48,34 @@ class Monge(OnMeasures):
             "no", "Example 5.1 fails: finitely many reference points merge some measures"
         )
 
-    def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
-        rows = pack_bags(x, name)
-        if is_packed(x) or not len(rows):
-            return rows
-        measures = unpack_bags(rows)
-        p = measures.points.shape[2]
-        if measures.covariances is not None:
-            if p > 1 or not self.exact or (measures.weights[:, 1:] > 0).any():
-                raise ValueError(
-                    "Monge takes single Gaussians in one dimension only; pass samples."
-                )
-            return rows
-        if p == 1 and self.exact:
-            return rows
-        reference = self.reference
+    def _maps(self, measures: Measures) -> Tensor:
+        """(n, N·p), scaled so that squared distances are averages over the reference."""
+        reference, p = self.reference, measures.points.shape[2]
         if reference is None:
             reference = SobolEngine(p, scramble=True, seed=0).draw(self.count, dtype=torch.float64)
         if reference.shape[1] != p:
-            raise ValueError(f"reference has {reference.shape[1]} dimensions, but {name} has {p}.")
-        pairs = zip(measures.weights, measures.points, strict=True)
-        return pack_bags([_map(reference, points[w > 0], w[w > 0]) for w, points in pairs], name)
+            raise ValueError(f"reference has {reference.shape[1]} dimensions, but x has {p}.")
+        key = [measures.weights, measures.points, reference]
+        if measures.points.requires_grad or (maps := self._plans.recall(key)) is None:
+            pairs = zip(measures.weights, measures.points, strict=True)
+            maps = torch.stack([_map(reference, x[w > 0], w[w > 0]).flatten() for w, x in pairs])
+            self._plans.keep(key, maps)
+        return maps / len(reference) ** 0.5
 
     def squares(self, first: Measures, second: Measures) -> Tensor:
-        if (first.covariances is None) != (second.covariances is None):
-            raise ValueError("Monge cannot compare samples with Gaussians; pass samples of both.")
-        if first.covariances is not None and second.covariances is not None:
-            a, b = (
-                torch.cat([m.points[:, 0], c[:, 0, 0].sqrt()], 1)
-                for m, c in ((first, first.covariances), (second, second.covariances))
-            )
-            return squared_distances(a, b)
-        if first.points.shape[2] == 1 and self.exact:
-            return _quantile_squares(first, second)
-        size = int((first.weights[0] > 0).sum())
-        return squared_distances(*(m.points[:, :size].flatten(1) for m in (first, second))) / size
+        on_a_line = self.exact and first.points.shape[2] == 1
+        if first.covariances is None and second.covariances is None:
+            if on_a_line:
+                return _quantile_squares(first, second)
+            return squared_distances(self._maps(first), self._maps(second))
+        sides = []
+        for weights, points, covariances in (first, second):
+            if covariances is None or not on_a_line or (weights[:, 1:] > 0).any():
+                raise ValueError(
+                    "Monge compares Gaussians only with Gaussians, in one dimension; pass samples."
+                )
+            sides.append(torch.cat([points[:, 0], covariances[:, 0, 0].sqrt()], 1))
+        return squared_distances(*sides)
 
 
 def _map(reference: Tensor, points: Tensor, weights: Tensor) -> Tensor:
