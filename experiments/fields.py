@@ -56,7 +56,7 @@ def drifters(folder):
     ):
         found = {"data": row.dataset, "model": row.model, "authors": row.rmse}
         found["difference"] = abs(replay(row, x, y, new, truth) - row.rmse)
-        if row.model == "helmholtz":
+        if row.model == "helmholtz" and row.dataset != "gladfull":  # it takes a minute a block
             found["our fit"] = rmse(
                 opgp.fit(x, y, kernel=kernels.Helmholtz(), mean=0.0).predict(new), truth
             )

@@ -30,6 +30,7 @@ def test(n, ours):
         return lambda: stats.two_sample_test(x, y).pvalue
     from hyppo.ksample import MMD
 
+    MMD().test(x[:10], y[:10], reps=5, auto=False)  # compiles
     return lambda: MMD().test(x, y, reps=1000, auto=False, random_state=0).pvalue
 
 

@@ -108,11 +108,6 @@ def _gaussian_pair(lengthscales: Tensor) -> tuple[Tensor, Tensor]:
     return rates, (rates * lengthscales[:, None] * lengthscales).log() / 2
 
 
-def _lags(x1: Tensor, x2: Tensor) -> list[Tensor]:
-    """For each column, s - t as (..., n, 1, m, 1)."""
-    return list((x1[..., :, None, None, None, :] - x2[..., None, None, :, None, :]).unbind(-1))
-
-
 class Convolved(_PerOutput):
     """Each output is white noise smoothed by its own Gaussian, so is RBF with its own lengthscales.
 
@@ -202,32 +197,50 @@ class SpectralMixture(_PerOutput):
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         self._check(x1, x2, copies=3 * len(self.couplings))
-        shape, lags = (len(self.couplings), self.d, x1.shape[-1]), _lags(x1, x2)
+        shape, centre = (
+            (len(self.couplings), self.d, x1.shape[-1]),
+            x2[..., :1, :].detach().sum(-2, keepdim=True),
+        )
+        s, t = x1 - centre, x2 - centre
+        lag = s[..., :, None, :] - t[..., None, :, :]
+        powers = torch.cat([lag.square(), lag, torch.ones_like(lag[..., :1])], -1).mT
         values = (
-            t.to(x1).expand(shape) for t in (self.lengthscales, self.frequencies, self.delays)
+            v.to(x1).expand(shape) for v in (self.lengthscales, self.frequencies, self.delays)
         )
         parts = zip(self.couplings, *values, strict=True)
-        return (DenseTerm(total(self._component(lags, c(x1.dtype), *rest) for c, *rest in parts)),)
+        blocks = total(self._component(s, t, powers, c(x1.dtype), *rest) for c, *rest in parts)
+        return (DenseTerm(blocks.mT),)
 
     def _component(
-        self, lags: list[Tensor], coupling: Tensor, widths: Tensor, centres: Tensor, delays: Tensor
+        self,
+        s: Tensor,
+        t: Tensor,
+        powers: Tensor,
+        coupling: Tensor,
+        widths: Tensor,
+        centres: Tensor,
+        delays: Tensor,
     ) -> Tensor:
+        """(..., n, d, d, m). The exponent is a polynomial in the lag, and the wave a product."""
         rates, overlap = _gaussian_pair(widths)
-        squares = widths.square()
+        squares, shifts = widths.square(), delays[:, None] - delays
         means = rates / 2 * ((squares * centres)[:, None] + squares * centres)
         overlap = (
             overlap - rates / 8 * squares[:, None] * squares * (centres[:, None] - centres).square()
         )
-        weights = (coupling * overlap.sum(-1).exp())[:, None]
-        shifts = delays[:, None] - delays
-        shifted = [lag + shifts[:, None, :, k] for k, lag in enumerate(lags)]
-        envelope = decay(
-            total(s.square() * (rates[:, None, :, k] / 2) for k, s in enumerate(shifted))
-        )
-        angles = total(s * means[:, None, :, k] for k, s in enumerate(shifted))
+        weights = coupling * torch.complex(overlap.sum(-1), (means * shifts).sum(-1)).exp()
+        constant = (rates * shifts.square()).sum(-1, keepdim=True) / 2
+        polynomial = torch.cat([rates / 2, rates * shifts, constant], -1).flatten(0, 1)
+        envelope = (-polynomial @ powers).clamp_min(-90).exp().unflatten(-2, (self.d, self.d))
+        left = (weights * torch.exp(1j * torch.tensordot(s, means, ([-1], [-1]))))[..., None]
+        right = torch.exp(-1j * torch.tensordot(t, means, ([-1], [-1]))).movedim(-3, -1)[
+            ..., None, :, :, :
+        ]
         if self.complex:
-            return torch.complex(envelope * angles.cos(), envelope * angles.sin()) * weights
-        return envelope * (angles.cos() * weights.real - angles.sin() * weights.imag)
+            return envelope * (left * right.contiguous())
+        return envelope * torch.addcmul(
+            left.real * right.real.contiguous(), left.imag, right.imag.contiguous(), value=-1
+        )
 
     def inspect(self, x: Tensor, y: Tensor) -> None:
         if is_untouched(self.raw_frequencies) and (x.shape[1], y.shape[1]) == (

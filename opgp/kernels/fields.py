@@ -7,7 +7,7 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 from torch import Tensor
 
-from ..solvers.linalg import diagonal
+from ..solvers.linalg import diagonal, identity
 from ..solvers.terms import DenseTerm, Terms
 from .algebra import OperatorKernel, Sum
 from .base import Scaling
@@ -21,14 +21,21 @@ class _Derivatives(NamedTuple):
     value: Tensor  # (..., n, m)
     slope: Tensor
     bend: Tensor
-    u: Tensor  # (..., n, p, m)
-    precision: Tensor  # 1/ℓ², (p,)
+    u: Tensor  # (p, ..., n, m)
+    precision: Tensor  # 1/ℓ², (p, 1, ..., 1)
+
+    def blocks(self, outer: Tensor, entries: Tensor) -> Tensor:
+        """outer · u uᵀ + diag(entries), as (p, p, ..., n, m), where each plane is contiguous."""
+        p = len(self.u)
+        unit = identity(p, self.u).view(p, p, *self.precision.shape[1:])
+        return torch.addcmul((self.u * outer)[:, None] * self.u, unit, entries)
 
     def hessian(self) -> Tensor:
-        """(..., n, p, m, p)."""
-        blocks = (self.u * -self.bend[..., None, :])[..., None] * self.u.mT[..., None, :, :]
-        blocks.diagonal(dim1=-3, dim2=-1).add_(self.slope[..., None] * self.precision)
-        return blocks
+        return self.blocks(-self.bend, self.slope * self.precision)
+
+
+def _term(planes: Tensor) -> Terms:
+    return (DenseTerm(planes.movedim((0, 1), (-3, -1))),)
 
 
 class _Differentiated(OperatorKernel):
@@ -64,9 +71,10 @@ class _Differentiated(OperatorKernel):
         self.require_room(x1, x2, (p + 1) ** 2)
         precision = base.lengthscale.to(x1)[0].expand(p) ** -2
         size = self.potential.outputscale.to(x1) if base is not self.potential else 1.0
-        lag = x1[..., :, :, None] - x2.mT[..., None, :, :]
-        u = lag * precision[:, None]
-        squares = (u * lag).sum(-2)
+        lag = (x1[..., :, :, None] - x2.mT[..., None, :, :]).movedim(-2, 0).contiguous()
+        precision = precision.view(p, *[1] * (lag.ndim - 1))
+        u = lag * precision
+        squares = (u * lag).sum(0)
         if (nu := getattr(base, "nu", math.inf)) == math.inf:
             value = size * decay(squares / 2)
             return _Derivatives(value, value, value, u, precision)
@@ -92,7 +100,7 @@ class CurlFree(_Differentiated):
     """The gradient of a scalar potential: p outputs for p input columns."""
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        return (DenseTerm(self._derivatives(x1, x2).hessian()),)
+        return _term(self._derivatives(x1, x2).hessian())
 
 
 class DivergenceFree(_Differentiated):
@@ -102,10 +110,8 @@ class DivergenceFree(_Differentiated):
         if x1.shape[-1] < 2:
             raise ValueError("A divergence-free field needs at least two columns in x.")
         found = self._derivatives(x1, x2)
-        trace = found.slope * found.precision.sum() - found.bend * found.u.square().sum(-2)
-        blocks = found._replace(slope=-found.slope, bend=-found.bend).hessian()
-        blocks.diagonal(dim1=-3, dim2=-1).add_(trace[..., None])
-        return (DenseTerm(blocks),)
+        others = found.slope * (found.precision.sum() - found.precision)
+        return _term(found.blocks(found.bend, others - found.bend * found.u.square().sum(0)))
 
 
 class Helmholtz(Sum):
@@ -126,11 +132,12 @@ class WithGradients(_Differentiated):
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         found = self._derivatives(x1, x2)
-        first = found.u * found.slope[..., None, :]
-        top = torch.cat([found.value[..., None], first.mT], -1)[..., None, :, :]
-        return (
-            DenseTerm(torch.cat([top, torch.cat([-first[..., None], found.hessian()], -1)], -3)),
+        first = found.u * found.slope
+        top, rest = (
+            torch.cat([found.value[None], first]),
+            torch.cat([-first[:, None], found.hessian()], 1),
         )
+        return _term(torch.cat([top[None], rest]))
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         if self._is_default and is_untouched(self._base.raw_lengthscale):

@@ -76,9 +76,10 @@ class Distance(gpytorch.Module):
         """t for rows (..., n, p) and (..., m, p). A square matrix of constants is computed once."""
         if x1.ndim > 2 or x2.ndim > 2:
             return self._batched(x1, x2)
+        if not (x1.requires_grad or x2.requires_grad) and torch.equal(x1, x2):
+            x2 = x1
         key = [x1, *self.parameters(), *self.buffers()]
-        learned = any(tensor.requires_grad for tensor in key) and torch.is_grad_enabled()
-        if learned or not (x1 is x2 or torch.equal(x1, x2)) or x2.requires_grad:
+        if x2 is not x1 or (torch.is_grad_enabled() and any(t.requires_grad for t in key)):
             return self.forward(x1, x2)
         if (value := self._memory.recall(key)) is None:
             value = self.forward(x1, x1)

@@ -77,6 +77,21 @@ def _typical_square(x: Tensor) -> Tensor:
     return squares + diagonal(measures.covariances[measures.weights > 0]).sum(1).median()
 
 
+def _gaussian_mmd(
+    matrix: Tensor, first: Measures, second: Measures, lengthscale: Tensor | None = None
+) -> Tensor:
+    """MMD² under exp(-½ ‖matrix (x - y)‖²). If `matrix` is diag(1 / lengthscale), pass that too."""
+    a, b = _mapped(matrix if lengthscale is None else matrix.detach(), first, second)
+    plain = all(m.covariances is None and not m.points.requires_grad for m in (a, b))
+    if not plain or max(a.points.abs().max(), b.points.abs().max()) > 50:
+        a, b = _mapped(matrix, first, second)
+        return _mmd(unit_gaussian(a, b), a, b)
+    lengthscale = matrix.new_ones(1, 1) if lengthscale is None else lengthscale
+    cross = rbf_products(lengthscale, a, b)
+    norms = [diagonal(cross) if b is a else rbf_products(lengthscale, m, None) for m in (a, b)]
+    return from_inner_products(norms[0], norms[1], cross)
+
+
 class MeanEmbedding(OnMeasures):
     """t = MMD² under `kernel`, diagonal terms included.
 
@@ -108,14 +123,7 @@ class MeanEmbedding(OnMeasures):
             return _mmd(any_kernel(self.kernel), first, second)
         lengthscale = self.kernel.lengthscale.to(first.points)
         matrix = identity(first.points.shape[2], lengthscale) / lengthscale
-        a, b = _mapped(matrix.detach(), first, second)
-        plain = all(m.covariances is None and not m.points.requires_grad for m in (a, b))
-        if not plain or max(a.points.abs().max(), b.points.abs().max()) > 50:
-            a, b = _mapped(matrix, first, second)
-            return _mmd(unit_gaussian(a, b), a, b)
-        cross = rbf_products(lengthscale, a, b)
-        norms = [diagonal(cross) if b is a else rbf_products(lengthscale, m, None) for m in (a, b)]
-        return from_inner_products(norms[0], norms[1], cross)
+        return _gaussian_mmd(matrix, first, second, lengthscale)
 
 
 class Fourier(OnMeasures):
@@ -172,8 +180,7 @@ class Fourier(OnMeasures):
         if self.frequencies is not None:
             return squared_distances(self._transform(first), self._transform(second))
         root = semidefinite_root(self.covariance.to(first.points))
-        a, b = _mapped(root.T if len(root) == p else root * identity(p, root), first, second)
-        return _mmd(unit_gaussian(a, b), a, b)
+        return _gaussian_mmd(root.T if len(root) == p else root * identity(p, root), first, second)
 
 
 class StationaryKernels(Fourier):
