@@ -134,3 +134,8 @@ def same_width(rows: list[Tensor]) -> list[Tensor]:
     """Points whose trailing zeros are padding, padded to one length."""
     width = max(part.shape[-1] for part in rows)
     return [torch.nn.functional.pad(part, (0, width - part.shape[-1])) for part in rows]
+
+
+def some(x: Tensor, count: int = 500) -> Tensor:
+    """At most `count` rows, evenly spread."""
+    return x if len(x) <= count else x[torch.arange(count, device=x.device) * len(x) // count]

@@ -296,3 +296,13 @@ def test_outputs_of_different_roughness_get_a_coupling_each():
     x = torch.linspace(0, 10, 120, dtype=torch.float64)
     y = torch.stack([x.sin(), 0.2 * normal(120).cumsum(0)], 1) + 0.02 * normal(120, 2)
     assert opgp.fit(x, y).search.chosen.endswith("a coupling each")
+
+
+def test_the_default_dtype_changes_nothing():
+    x, y, new, _ = simulate(130, 2, p=2)
+    expected = opgp.fit(x, y).predict(new).mean
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert torch.equal(opgp.fit(x, y).predict(new).mean, expected)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,4 +1,4 @@
-"""Figures that others published, and the accuracy targets that are met, on the real data."""
+"""Figures that others published, and our accuracy targets, on the real data."""
 
 import pytest
 
@@ -19,7 +19,20 @@ def test_tecator(data_dir):
     assert curves.tecator(data_dir)["test RMSE"].iloc[0] <= 0.52
 
 
-@pytest.mark.parametrize(("name", "target"), [("Jura", 0.47), ("EEG", 0.49)])
+MISSED = pytest.mark.xfail(
+    reason="target not met; see docs/results.md", raises=AssertionError
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("Jura", 0.47),
+        ("EEG", 0.49),
+        pytest.param("Jura, log", 0.3996, marks=MISSED),
+        pytest.param("Exchange rates", 0.045, marks=MISSED),
+    ],
+)
 def test_default_fits(data_dir, name, target):
     found = published.run(name, data_dir)[1]
     assert found["predict"] <= target

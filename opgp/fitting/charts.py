@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arrays import deviations, pack, unpack
+from ..arrays import deviations, pack, some, unpack
 from ..solvers.linalg import half_solve, identity, mm, semidefinite_root
 from ..solvers.terms import SeparableTerm, TensorTerm, total
 from .parameters import Coupling, Parameters, Positive
@@ -69,7 +69,7 @@ class _Picture:
         self.parameters, model = parameters, parameters.model
         x = model.prior.evidence(model.data).x
         count = min(len(x), max(100, min(len(x) // 4, 500)))
-        self.x = x[torch.linspace(0, len(x) - 1, count, device=x.device).long()]
+        self.x = some(x, count)
         self.weight = parameters.rows / count  # rows of data for each point here
         terms = model.prior.kernel.terms(self.x[:1], self.x[:1])
         self.signal = total(term.dense()[0, :, 0] for term in terms)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
+import numpy as np
 import torch
 from gpytorch.means import ConstantMean, MultitaskMean
 from torch import Tensor
@@ -137,7 +138,7 @@ class Training:
             return
         self.use(parameters, self.subset(parameters, _SCAN_FLOPS))
         logs = [length.log() for length in lengths]
-        apart = torch.linspace(-0.7, 0.7, len(lengths)) if len(lengths) > 1 else [0.0]
+        apart = np.linspace(-0.7, 0.7, len(lengths)).tolist() if len(lengths) > 1 else [0.0]
         finest = _finest_shift(parameters.model.data.x)
 
         def score(point: tuple[float, float]) -> float:
@@ -150,7 +151,7 @@ class Training:
             except NotPositiveDefinite:
                 return -torch.inf
 
-        shifts = torch.linspace(1, finest, min(2 - math.floor(finest), 16)).tolist()
+        shifts = np.linspace(1, finest, min(2 - math.floor(finest), 16)).tolist()
         score(max(product(shifts, (0.2, 0.01) if noise else (0.0,)), key=score))
         self.use(parameters, None)
 

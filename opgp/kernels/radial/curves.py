@@ -7,13 +7,13 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, RQKernel, ScaleKernel
 from torch import Tensor
 
-from ...arrays import ArrayLike, as_inputs, pack
+from ...arrays import ArrayLike, as_inputs, pack, some
 from ...modules import apply_to_points
 from ..profiles import power
 from ..scalar import scalar_gram, squared_distances
 from ..spaces import Grid
 from ..start import start_scalar
-from .kernel import Distance, Radial, Verdict, some
+from .kernel import Distance, Radial, Verdict
 
 
 class OnGrid(Distance):

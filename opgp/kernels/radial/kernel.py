@@ -8,7 +8,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ...arrays import ArrayLike, as_inputs, same_width
+from ...arrays import ArrayLike, as_inputs, same_width, some
 from ..profiles import Gaussian, Profile
 from ..start import assign, is_untouched
 
@@ -93,11 +93,6 @@ class Distance(gpytorch.Module):
         x1, x2 = x1.expand(*batch, -1, -1), x2.expand(*batch, -1, -1)
         parts = [self.forward(x1[i], x2[i]) for i in product(*map(range, batch))]
         return torch.stack(parts).unflatten(0, batch)
-
-
-def some(x: Tensor, count: int = 500) -> Tensor:
-    """At most `count` rows, evenly spread."""
-    return x if len(x) <= count else x[torch.linspace(0, len(x) - 1, count, device=x.device).long()]
 
 
 def typical(values: Tensor) -> Tensor:

@@ -14,14 +14,14 @@ from gpytorch.kernels import (
 )
 from torch import Tensor
 
-from ...arrays import ArrayLike, as_covariance, as_inputs, as_tensor, correlation
+from ...arrays import ArrayLike, as_covariance, as_inputs, as_tensor, correlation, some
 from ...solvers.linalg import diagonal, identity, sandwich, semidefinite_root, slices
 from ..scalar import squared_distances
 from ..start import assign, has_open_lengthscale
 from .bags import Bag, Measures, is_packed, pack_bags, unpack_bags
 from .curves import from_inner_products, strictly_positive
 from .embedding import Tile, any_kernel, inner_products, rbf_products, squared_norms, unit_gaussian
-from .kernel import Distance, Verdict, some, typical
+from .kernel import Distance, Verdict, typical
 
 
 class OnMeasures(Distance):
