@@ -92,13 +92,15 @@ def unit_gaussian(first: Measures, second: Measures) -> Tile:
     return any_kernel(kernel)
 
 
-def _with_moments(a: Measures, b: Measures, moments: bool) -> Tensor:
+def _with_moments(a: Measures, b: Measures, moments: bool, scratch: Tensor) -> Tensor:
     """(n, m, 1 + p): Σ w w' k, and Σ w w' k (x - y)² for each column, which is the gradient."""
     (n, size, p), m = a.points.shape, len(b.points)
     x, y = a.points.flatten(0, 1), b.points
     left = torch.cat([x, -x.square().sum(-1, keepdim=True) / 2, torch.ones_like(x[:, :1])], -1)
     right = torch.cat([y, torch.ones_like(y[..., :1]), -y.square().sum(-1, keepdim=True) / 2], -1)
-    kernel = (right.flatten(0, 1) @ left.T).clamp_min_(-90).exp_().view(m, -1, len(x))
+    # Tiles share one buffer: a fresh one for each costs as much in page faults as the arithmetic.
+    kernel = torch.matmul(right, left.T, out=scratch.resize_(m, y.shape[1], len(x)))
+    kernel.clamp_min_(-90).exp_()
     powers = torch.cat([right[..., p : p + 1], *([y, y.square()] if moments else [])], -1)
     sums = ((powers * b.weights[..., None]).mT @ kernel).mT  # (m, atoms of a, 1 + 2p)
     if moments:
@@ -112,12 +114,9 @@ class _Rbf(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, lengthscale: Tensor, first: Measures, second: Measures | None) -> Tensor:
-        tile = partial(_in_pieces, partial(_with_moments, moments=ctx.needs_input_grad[0]))
-        sums = (
-            squared_norms(tile, first)
-            if second is None
-            else inner_products(tile, first, second, 640)
-        )
+        moments, scratch = ctx.needs_input_grad[0], first.points.new_empty(0)
+        tile = partial(_in_pieces, partial(_with_moments, moments=moments, scratch=scratch))
+        sums = squared_norms(tile, first) if second is None else inner_products(tile, first, second)
         ctx.jacobian, ctx.shape = sums[..., 1:], lengthscale.shape
         ctx.save_for_backward(lengthscale)
         return sums[..., 0].clone()
