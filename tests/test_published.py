@@ -19,9 +19,7 @@ def test_tecator(data_dir):
     assert curves.tecator(data_dir)["test RMSE"].iloc[0] <= 0.52
 
 
-MISSED = pytest.mark.xfail(
-    reason="target not met; see docs/results.md", raises=AssertionError
-)
+MISSED = pytest.mark.xfail(reason="target not met; see docs/results.md", raises=AssertionError)
 
 
 @pytest.mark.parametrize(
