@@ -139,3 +139,15 @@ def same_width(rows: list[Tensor]) -> list[Tensor]:
 def some(x: Tensor, count: int = 500) -> Tensor:
     """At most `count` rows, evenly spread."""
     return x if len(x) <= count else x[torch.arange(count, device=x.device) * len(x) // count]
+
+
+def as_weights(value: ArrayLike, name: str, points: Tensor) -> Tensor:
+    """A mass for each point, not scaled to sum to 1."""
+    weights = as_tensor(value, name).to(points)
+    if (
+        weights.shape != points.shape[:1]
+        or not ((weights >= 0) & weights.isfinite()).all()
+        or not weights.any()
+    ):
+        raise ValueError(f"{name} must be {len(points)} finite numbers ≥ 0, not all zero.")
+    return weights

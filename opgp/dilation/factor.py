@@ -14,7 +14,7 @@ from ..posterior import matching_points
 from ..solvers.linalg import diagonal, squared_modulus, white_noise
 from ..solvers.spectrum import Spectrum
 from ..solvers.terms import flatten, total
-from .rkhs import Element, InducedKernel, frozen, sample_points
+from .rkhs import Element, InducedKernel, frozen, point_blocks, sample_points
 
 
 class HypothesisError(ValueError):
@@ -103,7 +103,7 @@ class Dilation:
         points = matching_points(self.kernel.encode(s, "s"), self.x, self.kernel, "s")
         cross = flatten(total(term.dense() for term in self.kernel.terms(self.x, points)))
         values = (self.pseudoinverse.mH @ cross).unflatten(1, (len(points), self.d)).transpose(0, 1)
-        prior = total(t.dense()[:, 0, :, 0] for t in self.kernel.terms(*2 * [points[:, None]]))
+        prior = point_blocks(self.kernel, points)
         return values, prior - values.mH @ values, prior
 
     def shortfall(self, s: ArrayLike) -> Tensor:

@@ -34,6 +34,11 @@ def sample_points(kernel: OperatorKernel, x: ArrayLike) -> Tensor:
     return points.clone()
 
 
+def point_blocks(kernel: OperatorKernel, x: Tensor) -> Tensor:
+    """K(s, s) at each point, (n, d, d)."""
+    return total(term.dense()[:, 0, :, 0] for term in kernel.terms(*2 * [x[:, None]]))
+
+
 def as_vectors(value: ArrayLike, name: str, x: Tensor, d: int) -> Tensor:
     """One vector of H for each point, (n, d)."""
     vectors = with_precision(as_tensor(value, name), x.dtype).to(x.device)
@@ -175,7 +180,7 @@ def kaczmarz(kernel: Kernel, x: ArrayLike, y: ArrayLike, *, sweeps: int = 100) -
     points = sample_points(kernel, x)
     terms = kernel.terms(points, points)
     targets = as_vectors(y, "y", points, terms[0].shape[1])[..., None]
-    blocks = total(term.dense()[:, 0, :, 0] for term in kernel.terms(*2 * [points[:, None]]))
+    blocks = point_blocks(kernel, points)
     inverses = generalised_inverse(blocks)
     columns = [[t.select(slice(None), slice(i, i + 1)) for t in terms] for i in range(len(points))]
     residual = targets.to(torch.promote_types(targets.dtype, blocks.dtype), copy=True)

@@ -20,7 +20,6 @@ from torch import Tensor
 from ..arrays import ArrayLike, as_tensor, with_precision
 from ..evidence import Evidence
 from ..held_out import BLOCK_JITTER, leave_one_out
-from ..kernels.functional import space_of
 from ..layout import Layout
 from ..modules import snapshot
 from ..observations import Observations
@@ -42,7 +41,7 @@ from ..solvers.memory import fits, require_memory
 from ..solvers.spectrum import kronecker_factors
 from ..solvers.system import System
 from ..solvers.terms import SeparableTerm, TensorTerm, multiplied_out
-from .single import Ridge, ridge, weighted
+from .single import Ridge, curve_space, ridge, weighted
 
 _TYPICAL = 50  # penalties in a path
 _DENSE_COST = 12  # of a dense decomposition, in units of N³
@@ -70,8 +69,7 @@ class RidgePath:
     @property
     def loo_errors(self) -> Tensor:
         """(P,): the mean squared leave-one-out residual; for whole curves, in L²."""
-        space = space_of(self.kernel)
-        if space is not None and self.data.directions is None and space.d == self.data.d:
+        if (space := curve_space(self.kernel, self.data)) is not None:
             return space.norm(self.loo_residuals.nan_to_num()).square().mean(1)
         return squared_modulus(self.loo_residuals).flatten(1).nanmean(1)
 

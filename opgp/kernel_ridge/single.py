@@ -10,11 +10,18 @@ from ..arrays import ArrayLike
 from ..dilation import Element
 from ..kernels import Coupling, as_operator_kernel
 from ..kernels.functional import space_of
+from ..kernels.spaces import FunctionSpace
 from ..observations import NoiseSource, Observations
 from ..posterior import Conditioning
 from ..process import GaussianProcess
 from ..solvers import Report, Solver
 from ..solvers.linalg import on_rows
+
+
+def curve_space(kernel: Kernel, data: Observations) -> FunctionSpace | None:
+    """The kernel's space of functions, if each row of y is a whole curve in it."""
+    space = space_of(kernel)
+    return space if space is not None and data.directions is None and space.d == data.d else None
 
 
 def weighted(kernel: Kernel, data: Observations) -> Observations:
@@ -28,8 +35,7 @@ def weighted(kernel: Kernel, data: Observations) -> Observations:
         raise ValueError("Nothing is observed: data has no rows.")
     if data.noise is not None or data.noise_covariance is not None or data.sources:
         return data
-    space = space_of(kernel)
-    if space is not None and data.directions is None and space.d == data.d:
+    if (space := curve_space(kernel, data)) is not None:
         return data.replace(noise_covariance=space.white_noise[None].to(data.x))
     return data.replace(noise=data.x.new_ones(1, data.values.shape[1]))
 

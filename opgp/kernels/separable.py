@@ -45,9 +45,6 @@ class Separable(OperatorKernel):
         return (self.coupling.term(kernel),)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
-        def level() -> float:
-            return scalar_gram(self.base_kernel, x[:, None], x[:, None]).real.mean().item() or 1
-
         has_size = any(
             isinstance(part, Covariance | Isotropic | ScaleKernel) for part in self.modules()
         )
@@ -58,7 +55,8 @@ class Separable(OperatorKernel):
         )
         if takes_size:
             start_scalar(self.base_kernel, x)
-        self.coupling.start(covariance / level())
+        level = scalar_gram(self.base_kernel, x[:, None], x[:, None]).real.mean().item() or 1
+        self.coupling.start(covariance / level)
         if not takes_size:
             size = self.coupling.matrix.trace().real.item() or 1
             start_scalar(self.base_kernel, x, covariance.trace().real.item() / size)

@@ -9,7 +9,7 @@ from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..arrays import ArrayLike, as_tensor, same_width
+from ..arrays import ArrayLike, as_weights, same_width
 from ..kernels import Radial, as_operator_kernel, distances
 from ..kernels.algebra import require_scalar
 from ..kernels.radial.bags import looks_like_bags
@@ -102,13 +102,7 @@ def _forms(gram: Gram, points: Tensor, weights: Tensor) -> Tensor:
 def _masses(given: ArrayLike | None, points: Tensor, name: str) -> Tensor:
     if given is None:
         return points.new_full((len(points),), 1 / len(points))
-    weights = as_tensor(given, name).to(points)
-    if (
-        weights.shape != points.shape[:1]
-        or not ((weights >= 0) & weights.isfinite()).all()
-        or not weights.any()
-    ):
-        raise ValueError(f"{name} must be {len(points)} finite numbers ≥ 0, not all zero.")
+    weights = as_weights(given, name, points)
     return weights / weights.sum()
 
 

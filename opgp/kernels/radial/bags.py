@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal, Normal
 from torch.nn.utils.rnn import pad_sequence
 
-from ...arrays import ArrayLike, as_covariance, as_inputs, as_tensor
+from ...arrays import ArrayLike, as_covariance, as_inputs, as_tensor, as_weights
 from ...solvers.terms import common_dtype
 
 _MARK = -8_675_309.0  # exact in single precision; tells packed rows from bags of numbers
@@ -68,14 +68,8 @@ def _as_bag(item: ArrayLike, name: str) -> Measures:
     weights = (
         points.new_full((m,), 1 / m)
         if item.weights is None
-        else as_tensor(item.weights, "weights").to(points)
+        else as_weights(item.weights, f"The weights of {name}", points)
     )
-    if (
-        weights.shape != (m,)
-        or not ((weights >= 0) & weights.isfinite()).all()
-        or not weights.any()
-    ):
-        raise ValueError(f"The weights of {name} must be {m} finite numbers ≥ 0, not all zero.")
     if item.covariances is None:
         return Measures(weights, points, None)
     covariances = as_covariance(item.covariances, f"The covariances of {name}", batched=True).to(
