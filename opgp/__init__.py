@@ -1,6 +1,6 @@
 """Exact, fast Gaussian processes with operator-valued kernels."""
 
-from . import dilation, kernels, solvers, stats, testing
+from . import dilation, kernels, quantum, solvers, stats, testing
 from .fitting import ConvergenceWarning, fit
 from .joint import JointProcess
 from .kernel_ridge import ridge, ridge_path
@@ -23,6 +23,7 @@ __all__ = [
     "dilation",
     "fit",
     "kernels",
+    "quantum",
     "ridge",
     "ridge_path",
     "solvers",

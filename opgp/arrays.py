@@ -1,5 +1,6 @@
 """Turning what users pass into checked tensors."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,19 @@ def as_inputs(x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor
         )
     require_finite(points, name, "inputs must be finite, so drop or fill that row")
     return points[:, None] if points.ndim == 1 else points
+
+
+def as_indices(value: ArrayLike, name: str, count: float = math.inf) -> Tensor:
+    """Whole numbers from 0 to count - 1."""
+    numbers = as_tensor(value, name).detach()
+    bad = (numbers != numbers.real.round()) | ~((numbers.real >= 0) & (numbers.real < count))
+    if bad.any():
+        span = "≥ 0" if count == math.inf else f"from 0 to {count - 1}"
+        raise ValueError(
+            f"{name}{first_index(bad)} is {numbers[bad][0].item():g}; "
+            f"it must be a whole number {span}."
+        )
+    return numbers.real.long()
 
 
 def as_covariance(value: ArrayLike, name: str, *, batched: bool = False) -> Tensor:

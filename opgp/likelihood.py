@@ -12,7 +12,7 @@ from linear_operator.operators import ConstantDiagLinearOperator, KroneckerProdu
 from torch import Tensor, nn
 
 from .evidence import Evidence
-from .kernels import Coupling, Covariance, OrthogonalMixing
+from .kernels import Coupling, Covariance, Lattice, OrthogonalMixing
 from .layout import Layout
 from .observations import NoiseSource, Observations
 from .operators import BlockOperator, noise_blocks
@@ -61,7 +61,7 @@ def noise_for(kernel: nn.Module, d: int, is_complex: bool) -> Coupling:
     named = (
         part.noise()
         for part in kernel.modules()
-        if isinstance(part, Coupling | OrthogonalMixing) and part.d == d
+        if isinstance(part, Coupling | OrthogonalMixing | Lattice) and part.d == d
     )
     return next((noise for noise in named if noise is not None), Covariance(d, complex=is_complex))
 

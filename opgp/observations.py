@@ -202,9 +202,11 @@ def as_directions(directions: ArrayLike, n: int) -> Tensor:
     return vectors[:, None] if vectors.ndim == 2 else vectors
 
 
-def as_variances(noise: ArrayLike, observed: Tensor, row_shape: tuple[int, ...]) -> Tensor:
+def as_variances(
+    noise: ArrayLike, observed: Tensor, row_shape: tuple[int, ...], name: str = "noise"
+) -> Tensor:
     """Variances for values of the shape of `observed`, as (n, q), or (1, q) if rows share them."""
-    variances, (n, q) = as_tensor(noise, "noise").to(observed.device), observed.shape
+    variances, (n, q) = as_tensor(noise, name).to(observed.device), observed.shape
     if variances.is_complex():
         raise TypeError("noise holds variances E|e|², which are real.")
     shape = tuple(variances.shape)
@@ -213,22 +215,22 @@ def as_variances(noise: ArrayLike, observed: Tensor, row_shape: tuple[int, ...])
     if shape == (n,) and n > 1:
         if n == q and row_shape:
             raise ValueError(
-                f"noise of shape ({n},) is ambiguous for {n} rows of {n} values: pass "
-                "noise[None, :] for a variance per column, or noise[:, None] for one per row."
+                f"{name} of shape ({n},) is ambiguous for {n} rows of {n} values: pass "
+                f"{name}[None, :] for one per column, or {name}[:, None] for one per row."
             )
         variances = variances[:, None]
     variances = torch.atleast_2d(variances)
     if variances.ndim > 2 or len(variances) not in (1, n) or variances.shape[1] not in (1, q):
         raise ValueError(
-            f"noise of shape {shape} does not broadcast to {(n, *row_shape)}. It holds variances; "
-            "pass a matrix between outputs as noise_covariance."
+            f"{name} of shape {shape} does not broadcast to {(n, *row_shape)}. A matrix between "
+            f"outputs goes in {'noise_' * (name == 'noise')}covariance."
         )
     variances = variances.expand(-1, q)
     used = observed if len(variances) == n else observed.any(0, keepdim=True)
     if (bad := used & ~((variances >= 0) & variances.isfinite())).any():
         raise ValueError(
-            f"noise is {variances[bad][0].item()} for the value at {first_index(bad)}; it holds "
-            "variances, which must be finite and not negative."
+            f"{name} is {variances[bad][0].item()} for the value at {first_index(bad)}; "
+            "it must be finite and not negative."
         )
     if used.all():
         return variances

@@ -19,6 +19,7 @@ from .solvers.linalg import (
     diagonal,
     identity,
     mm,
+    on_outputs,
     on_rows,
     sandwich,
     semidefinite_root,
@@ -82,21 +83,26 @@ class Latent:
 
     They are the prior's kernel and then any noise kernels whose noise is predicted too. If `extra`
     is set, they have that many outputs ahead of the observed ones, and only those are predicted.
+    If `view` is set, (q, d), the q values view · f are predicted in place of f.
     """
 
     kernels: list[OperatorKernel]
     x: Tensor
     given: Conditioning | None
     extra: int | None = None
+    view: Tensor | None = None
 
     def _whole(self, x1: Tensor, x2: Tensor) -> Terms:
         return tuple(term for kernel in self.kernels for term in kernel.terms(x1, x2))
 
     def _terms(self, x1: Tensor, x2: Tensor, *, observed: bool = False) -> Terms:
         terms = self._whole(x1, x2)
-        if self.extra is None:
+        if self.extra is None and self.view is None:
             return terms
-        new, old = identity(terms[0].shape[1], x1).tensor_split([self.extra])
+        new, old = self.view, None
+        if self.extra is not None:
+            new, old = identity(terms[0].shape[1], x1).tensor_split([self.extra])
+            new = new if self.view is None else mm(self.view, new)
         return tuple(term.congruence(new, old if observed else new) for term in terms)
 
     def _cross(self, x: Tensor) -> Terms:
@@ -204,7 +210,8 @@ class Latent:
         both, m = torch.cat(same_width([self.x, self.given.evidence.x])), len(self.x)
         draws = total(term.draw(noise) for term in self._whole(both, both))
         weights = self.given.simulate(draws[m:, self.extra :], noise, len(self.kernels) - 1)
-        return draws[:m, : self.extra] - self.regress(weights)
+        new = draws[:m, : self.extra]
+        return (new if self.view is None else on_outputs(self.view, new)) - self.regress(weights)
 
 
 def _variances(covariance: Tensor, extent: Extent) -> Tensor:

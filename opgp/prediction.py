@@ -14,6 +14,11 @@ from .solvers.linalg import diagonal
 from .solvers.terms import DenseTerm, flatten
 
 
+def require_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
+
+
 class Prediction:
     """A Gaussian law of (m, d) values. It is a snapshot: later training does not change it.
 
@@ -99,8 +104,7 @@ class Prediction:
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """Central (lower, upper) bounds for each value; if complex, for each of its two parts."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
+        require_level(level)
         width = NormalDist().inv_cdf((1 + level) / 2) * self.stddev
         if self._mean.is_complex():
             width = torch.complex(width, width) * 0.5**0.5

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any
 
 import gpytorch
@@ -169,6 +170,10 @@ class GaussianProcess(gpytorch.Module):
             blocks.append(as_noise_covariance(noise_covariance, m, d).to(x.device))
         blocks = [with_precision(part, x.dtype).clone() for part in blocks]
 
+        if given is None:
+            is_complex = self.complex or latent.is_complex
+        else:
+            is_complex = given.weights.is_complex()
         matrices = None
         if directions is not None:
             directions = as_tensor(directions, "directions")
@@ -176,15 +181,16 @@ class GaussianProcess(gpytorch.Module):
             if matrices.shape[-1] != d:
                 raise ValueError(f"directions have {matrices.shape[-1]} columns; H has {d}.")
             matrices = with_precision(matrices.to(x.device), x.dtype).conj().clone()
-            blocks = [sandwich(matrices, part) for part in blocks]
+            shared = 0 < matrices.shape[1] < d and m and (matrices == matrices[:1]).all()
+            if shared and not matrices.requires_grad:  # spares the covariance of all d outputs
+                latent, mean = replace(latent, view=matrices[0]), mm(mean, matrices[0].T)
+                blocks, matrices = [sandwich(matrices[0], part) for part in blocks], None
+            else:
+                blocks = [sandwich(matrices, part) for part in blocks]
         if noise is not None:
             every = x.new_ones(m, math.prod(shape), dtype=torch.bool)
             blocks.append(torch.diag_embed(as_variances(noise, every, shape).to(x.dtype)))
 
-        if given is None:
-            is_complex = self.complex or latent.is_complex
-        else:
-            is_complex = given.weights.is_complex()
         readout = Readout(latent, matrices, total(blocks) if blocks else None)
         return readout.predict(mean, x.dtype.to_complex() if is_complex else x.dtype, shape)
 
@@ -243,6 +249,12 @@ class GaussianProcess(gpytorch.Module):
         shell = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
         shell.noise_modules = self.noise_modules
         return snapshot(shell, linked=self._linked and torch.is_grad_enabled())
+
+    def snapshot(self) -> "GaussianProcess":
+        """A copy that later training does not change. It reuses the factorization."""
+        result = snapshot(self, linked=False)
+        result._cache = {"factored": dict(self._cache.get("factored", {}))}
+        return result
 
     def as_constant(self) -> "GaussianProcess":
         """This process, with predictions that carry no gradient to its parameters."""

@@ -151,10 +151,23 @@ def composed(d, complex):
     return 2.0 * inner.warp(network).congruence(transform) * other, dense
 
 
+def diagonal(d, complex):
+    base, k = (Rotating().double(), None) if complex else scalar()
+    coupling = kernels.Grouped(torch.arange(d) // 2).double()
+    coupling.raw_variances.data.normal_()
+
+    def gram(x1, x2):
+        variances = torch.nn.functional.softplus(coupling.raw_variances)[torch.arange(d) // 2]
+        return kron((k or base.forward)(x1, x2), variances.diag())
+
+    return kernels.Separable(base, coupling), gram
+
+
 KERNELS = {
     "separable": separable,
     "fixed": lambda d, c: fixed(positive(d, complex=c)),
     "repeated eigenvalues": repeated_eigenvalues,
+    "diagonal": lambda d, c: added(diagonal(d, c), diagonal(d, False)),
     "rank one": lambda d, c: separable(d, c, rank=1),
     "coregionalization": lambda d, c: added(separable(d, c), separable(d, c, nu=0.5)),
     "low-rank mixing": lambda d, c: added(separable(d, c, 1.5, 1), separable(d, c, 0.5, 1)),
@@ -196,6 +209,10 @@ DATA = {
     "known variances": lambda n, d, c: {
         "y": with_gaps(normal(n, d, complex=c)),
         "noise": 0.05 + torch.rand(n, d, dtype=torch.float64),
+    },
+    "diagonal noise": lambda n, d, c: {
+        "y": with_gaps(normal(n, d, complex=c)).index_fill(1, torch.arange(d)[2:3], torch.nan),
+        "noise_covariance": torch.diag_embed(0.05 + torch.rand(n, d, dtype=torch.float64)),
     },
     "noise by row": lambda n, d, c: {"noise_covariance": 0.3 * positive(n, d, complex=c)},
     "one direction": lambda n, d, c: {

@@ -13,8 +13,9 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("page", [page for page, blocks in BLOCKS.items() if blocks])
-def test_examples_run(page):
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     for block in BLOCKS[page]:
         exec(block, namespace)
-    assert "opgp" in namespace
+    assert any("opgp" in repr(value) for value in namespace.values())

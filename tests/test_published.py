@@ -2,7 +2,8 @@
 
 import pytest
 
-from experiments import curves, fields, forecasts, published
+from experiments import curves, driven, fields, forecasts, hardware, heisenberg, published
+from opgp import quantum
 
 
 def test_the_scores_of_the_raw_ensembles(data_dir):
@@ -35,3 +36,18 @@ def test_default_fits(data_dir, name, target):
     found = published.run(name, data_dir)[1]
     assert found["predict"] <= target
     assert found["predict coverage"] >= 0.85
+
+
+def test_heisenberg_bonds_from_shadows(data_dir):
+    found = heisenberg.run(data_dir, 4)
+    assert found["RMSE"] <= 0.05
+    assert 0.9 <= found["coverage"] <= 0.98
+
+
+def test_excess_noise_restores_coverage_on_hardware(data_dir):
+    (series,) = hardware.rigetti(data_dir)
+    rank = series.s.argsort().argsort()
+    train, test = rank % 4 == 0, rank % 4 == 2
+    law = quantum.fit_states(series.data(train)).predict(series.s[test])
+    law = law.expect(series.operators, noise=series.variances[test])
+    assert driven.covered(law, series.values[test]) >= 0.9

@@ -2,12 +2,14 @@
 
 from . import distances, profiles
 from .algebra import Congruence, Modulated, OperatorKernel, Scaled, Signed, Sum, Warped
-from .couplings import Isotropic, TensorProduct
+from .couplings import Grouped, Isotropic, TensorProduct
 from .covariance import Coupling, Covariance
 from .cross import Convolved, MultivariateMatern, SpectralMixture
 from .factored import Factored
 from .fields import CurlFree, DivergenceFree, Helmholtz, WithGradients
 from .functional import Integral, Multiplication
+from .lattice import Lattice
+from .lines import Fading, Lines
 from .maps import CompletelyPositive, Resolvent, Szego
 from .mixing import AffineMixing, OrthogonalMixing, VaryingMixing, Views
 from .radial.bags import Bag
@@ -29,10 +31,14 @@ __all__ = [
     "DistanceKernel",
     "DivergenceFree",
     "Factored",
+    "Fading",
     "Grid",
+    "Grouped",
     "Helmholtz",
     "Integral",
     "Isotropic",
+    "Lattice",
+    "Lines",
     "Modulated",
     "Multiplication",
     "MultivariateMatern",

@@ -8,9 +8,11 @@ import torch
 from gpytorch.constraints import Positive
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_covariance, correlation, pack, unpack, with_precision
+from ..arrays import ArrayLike, as_covariance, as_indices, correlation, pack, unpack, with_precision
+from ..solvers.linalg import sum_rows
 from ..solvers.terms import TensorTerm, Term
 from .covariance import Coupling
+from .parameters import Constrained, add_parameter
 from .start import assign, is_untouched
 
 
@@ -43,10 +45,11 @@ def as_coupling(coupling: Coupling | ArrayLike) -> Coupling:
 
 
 class Isotropic(Coupling):
-    """A learned multiple of the identity."""
+    """A learned multiple of the identity. `fit` starts it at `start` times its usual guess."""
 
-    def __init__(self, d: int) -> None:
+    def __init__(self, d: int, *, start: float = 1.0) -> None:
         super().__init__(d)
+        self.share = start
         self.raw_variance = nn.Parameter(torch.zeros(()))
         self.register_constraint("raw_variance", Positive())
 
@@ -59,7 +62,37 @@ class Isotropic(Coupling):
 
     def start(self, covariance: Tensor) -> None:
         if is_untouched(self.raw_variance):
-            assign(self, "raw_variance", covariance.diagonal().real.mean())
+            assign(self, "raw_variance", self.share * covariance.diagonal().real.mean())
+
+
+class Grouped(Coupling):
+    """Uncorrelated outputs, with one learned variance for each group of them.
+
+    Args:
+        groups: for each output, the number of its group: 0, 1, 2, ...
+        variances: where they start, one for each group. By default `fit` takes them from the data.
+    """
+
+    variances = Constrained()
+
+    def __init__(self, groups: ArrayLike, variances: ArrayLike | None = None) -> None:
+        numbers = as_indices(groups, "groups")
+        if numbers.ndim != 1 or not len(numbers):
+            raise ValueError(f"groups must have shape (d,), not {tuple(numbers.shape)}.")
+        super().__init__(len(numbers))
+        self.register_buffer("groups", numbers)
+        add_parameter(self, "variances", int(numbers.max()) + 1, value=variances)
+
+    def forward(self, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.diag(self.variances.to(dtype)[self.groups])
+
+    def start(self, covariance: Tensor) -> None:
+        if is_untouched(self.raw_variances):
+            sums = sum_rows(covariance.diagonal().real, self.groups, len(self.raw_variances))
+            assign(self, "raw_variances", sums / self.groups.bincount())
+
+    def noise(self) -> Coupling:
+        return Grouped(self.groups)
 
 
 class TensorProduct(Coupling):

@@ -8,8 +8,12 @@ from torch import Tensor
 from ..solvers.linalg import slices, squared_modulus
 
 
-def sinusoids(x: Tensor, y: Tensor, count: int, *, complex: bool) -> tuple[Tensor, Tensor]:
+def sinusoids(
+    x: Tensor, y: Tensor, count: int, *, complex: bool, alike: bool = False
+) -> tuple[Tensor, Tensor]:
     """Takes the strongest sinusoid out of y, (n, d) with NaN for gaps, `count` times.
+
+    Each output counts equally, unless they are `alike` in their units.
 
     Returns:
         The frequencies, (count, p), in radians per unit of x, and the amplitudes, (count, d).
@@ -17,6 +21,7 @@ def sinusoids(x: Tensor, y: Tensor, count: int, *, complex: bool) -> tuple[Tenso
     x, seen = x - x.mean(0), ~y.isnan()
     counts = seen.sum(0).clamp_min(1)
     sizes = (squared_modulus(y).nansum(0) / counts).sqrt().clamp_min(1e-300)
+    sizes = sizes.max().expand(sizes.shape) if alike else sizes
     rest = (y.nan_to_num() / sizes).to(x.dtype.to_complex())
     peaks, amplitudes = x.new_zeros(count, x.shape[1]), []
     for peak in peaks:

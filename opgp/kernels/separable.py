@@ -9,7 +9,7 @@ from ..arrays import ArrayLike
 from ..solvers.terms import Terms
 from .algebra import OperatorKernel, require_scalar
 from .base import Scaling
-from .couplings import Fixed, Isotropic, TensorProduct, as_coupling
+from .couplings import Fixed, Grouped, Isotropic, TensorProduct, as_coupling
 from .covariance import Coupling, Covariance
 from .scalar import scalar_gram
 from .start import start_scalar
@@ -32,6 +32,8 @@ class Separable(OperatorKernel):
     @property
     def output_scaling(self) -> Scaling:
         parts = [part for part in self.coupling.modules() if isinstance(part, Coupling)]
+        if any(isinstance(part, Grouped) for part in parts):
+            return "field"
         return "none" if all(isinstance(part, Fixed | TensorProduct) for part in parts) else "each"
 
     @property
@@ -50,7 +52,7 @@ class Separable(OperatorKernel):
         )
         if self.output_scaling == "each" and not has_size:
             self.base_kernel = ScaleKernel(self.base_kernel).to(x)
-        takes_size = any(
+        takes_size = isinstance(self.coupling, Grouped) or any(
             isinstance(part, Covariance) and part.is_untouched for part in self.modules()
         )
         if takes_size:

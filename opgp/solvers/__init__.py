@@ -8,6 +8,7 @@ __all__ = [
     "Band",
     "Dense",
     "Eigen",
+    "Independent",
     "LowRankMixing",
     "NotPositiveDefinite",
     "PerOutput",
@@ -40,6 +41,12 @@ class PerOutput(Solver):
     """One Cholesky factorization per output, for separable terms whose couplings commute."""
 
     step = "Cholesky per output"
+
+
+class Independent(Solver):
+    """One Cholesky factorization per output, for diagonal couplings with any variances and gaps."""
+
+    step = "independent outputs"
 
 
 class LowRankMixing(Solver):

@@ -17,6 +17,7 @@ from .decoupled import KernelEigen, OutputCholesky, decoupling_basis
 from .dense import DenseCholesky
 from .downdates import EigenGaps, Gaps, Woodbury
 from .factorization import Factorization, NoiseAlone
+from .independent import IndependentOutputs, have_diagonal_couplings, is_diagonal
 from .linalg import NotPositiveDefinite
 from .memory import fits, require_memory
 from .projections import (
@@ -100,6 +101,12 @@ def plans(system: System) -> Iterator[Plan]:
         return
     flops = weight * (1.1 * size**3 + (400 + 400 * len(system.terms)) * size**2) + 100 * _CALL
     yield Plan(("dense",), flops, 3 * size**2, partial(DenseCholesky, system))
+    (n, d), plain = system.shape, system.points is None and system.directions is None
+    if plain and d > 1 and have_diagonal_couplings(system.terms) and is_diagonal(system.noise):
+        d = d if system.observed is None else int(system.observed.any(0).sum())
+        flops = d * weight * (2 * n**3 + (1000 + 200 * len(system.terms)) * n**2) + 30 * _CALL
+        build = partial(IndependentOutputs, system)
+        yield Plan(("independent outputs",), flops, 3 * d * n**2, build)
     # The next two need invertible noise.
     with suppress(NotPositiveDefinite):
         yield from _woodbury_plans(system)

@@ -73,7 +73,10 @@ def test_every_solver_matches_the_reference(kernel, data, complex):
 @pytest.mark.parametrize("kernel", ["separable", "factored"])
 def test_gradients_reach_inputs_directions_and_known_noise(kernel, data, complex):
     case = problem(kernel, data, n=10, complex=complex, inputs=True)
-    if data == "noise by row":  # a covariance varies only among Hermitian matrices
+    if data in (
+        "noise by row",
+        "diagonal noise",
+    ):  # a covariance varies only among Hermitian matrices
         case.leaves[-1].register_hook(lambda gradient: (gradient + gradient.mH) / 2)
     check(case, None)
 

@@ -1,0 +1,82 @@
+"""Scalar kernels for oscillations that die away."""
+
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor, nn
+
+from ..arrays import ArrayLike, as_inputs, as_tensor
+from .parameters import Constrained, add_parameter
+
+
+class Lines(Kernel):
+    """k(s, t) = w_0 + Σ_j w_j cos(ω_jᵀ(s - t)), with weights that are scaled to sum to 1.
+
+    In a `Separable` kernel all outputs share the frequencies, each with amplitudes and phases of
+    its own. Multiply it by a Matérn or RBF kernel for oscillations that lose their phase.
+
+    Args:
+        frequencies: where the ω_j start, (count,) or (count, p), in radians per unit of x. Their
+            sizes are learned, and their signs kept.
+        weights: where w_0, w_1, ... start.
+    """
+
+    frequencies = Constrained()
+    weights = Constrained()
+
+    def __init__(
+        self, frequencies: ArrayLike, weights: ArrayLike | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        start = as_inputs(frequencies, "frequencies").detach().double()
+        add_parameter(self, "frequencies", *start.shape)
+        add_parameter(self, "weights", len(start) + 1)
+        self.register_buffer("signs", start.sign())
+        self.double()
+        self.frequencies = start.abs().masked_fill(start == 0, 1)
+        self.weights = 1.0 if weights is None else as_tensor(weights, "weights")
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        if x1.shape[-1] != self.signs.shape[1]:
+            raise ValueError(f"x has {x1.shape[-1]} columns, the frequencies {len(self.signs.T)}.")
+        omega = nn.functional.pad((self.signs * self.frequencies).to(x1), (0, 0, 1, 0))
+        roots = (self.weights / self.weights.sum()).to(x1).sqrt()
+        centre = x2[..., :1, :].detach() if x2.shape[-2] else 0  # keeps the digits of Unix times
+
+        def features(x: Tensor) -> Tensor:
+            angles = (x - centre) @ omega.T
+            return torch.cat([roots * angles.cos(), roots * angles.sin()], -1)
+
+        left = features(x1)
+        right = left if x2 is x1 else features(x2)
+        return (left * right).sum(-1) if diag else left @ right.mT
+
+
+class Fading(Kernel):
+    """k(s, t) = a(s) a(t), an amplitude to multiply another kernel by.
+
+    log a falls by the learned `rate` along each column across the box from `low` to `high`, and is
+    zero at its centre. Outside the box it stays as it is at the edge, so that extrapolation neither
+    explodes nor becomes certain.
+    """
+
+    def __init__(self, low: ArrayLike, high: ArrayLike, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        first, last = (torch.atleast_1d(as_tensor(end, "low and high")) for end in (low, high))
+        if first.shape != last.shape or first.ndim > 1 or not (first <= last).all():
+            raise ValueError("low and high must be numbers or have shape (p,), with low ≤ high.")
+        self.register_buffer("low", first)
+        self.register_buffer("width", (last - first).masked_fill(first == last, 1))
+        self.raw_rate = nn.Parameter(torch.zeros_like(first))
+
+    @property
+    def rate(self) -> Tensor:
+        return 3 * self.raw_rate  # puts the raw value near unit scale
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        left, right = (
+            ((0.5 - ((x - self.low) / self.width).clamp(0, 1)) * self.rate).sum(-1).exp()
+            for x in (x1, x2)
+        )
+        return left * right if diag else left[..., :, None] * right[..., None, :]

@@ -1,0 +1,91 @@
+"""How far a fit can be trusted, and what to measure next."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..models import ExactModel
+from .readings import probabilities
+from .space import Space
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """Attributes:
+    coverage: the share of measured values inside their interval of probability `level`, each
+        predicted from the other points. Values are taken along the axes of a point's errors.
+    overdispersion: the scatter of the data about the fit, as a multiple of the shot noise or the
+        stated errors. Near 1 if those explain it.
+    unmeasured: the Pauli strings, qubit 0 first, that were never measured in full. Predictions
+        of them come from the prior.
+    blind: (k, D, D), a basis of the operators about which the data say nothing.
+    """
+
+    level: float
+    coverage: float
+    overdispersion: float
+    unmeasured: list[str]
+    blind: Tensor
+
+    def __str__(self) -> str:
+        names = ", ".join(self.unmeasured[:12]) + ", ..." * (len(self.unmeasured) > 12)
+        return (
+            f"Held-out coverage of {self.level:.0%} intervals: {self.coverage:.1%}\n"
+            f"Scatter over shot noise: {self.overdispersion:.2f}\n"
+            f"Directions never measured: {len(self.blind)}{f' ({names})' if names else ''}"
+        )
+
+
+@torch.no_grad()
+def diagnose(
+    space: Space, model: ExactModel, level: float, dispersion: float, within: float, spare: int
+) -> Diagnostics:
+    """`within` is the χ² among readings at the same points, on `spare` degrees of freedom."""
+    data, held_out = model.data, model.loo()
+    assert data.directions is not None and data.noise is not None
+    seen, (lower, upper) = data.observed, held_out.interval(level)
+    coverage = ((lower <= data.y) & (data.y <= upper))[seen].double().mean().item()
+
+    given = model.process.conditioning()
+    assert given is not None
+    noise, precision = given.inverse.system.noise, given.inverse.factorization.inverse_blocks()
+    freedom = (noise * precision).sum().item()  # tr(I - hat matrix)
+    fitted = (data.directions @ model.predict(data.x).mean[..., None])[..., 0]
+    scatter = ((data.y - fitted).square() / data.noise)[seen].sum().item() * dispersion
+    overdispersion = (scatter + within) / max(freedom + spare, 1.0)
+
+    flat = data.directions.flatten(0, 1).double()
+    seen_by, axes = torch.linalg.eigh(flat.T @ flat)
+    blind = axes[:, seen_by < 1e-9 * seen_by[-1]].T
+    shares = blind.square().sum(0).tolist()
+    names = [label for label, share in zip(space.labels, shares, strict=True) if share > 1e-6]
+    operators = space.operators(torch.nn.functional.pad(blind, (1, 0))) * space.size
+    return Diagnostics(level, coverage, overdispersion, names, operators)
+
+
+class Suggestion(NamedTuple):
+    """The point and setting that would tell most about the state.
+
+    Attributes:
+        gain: the expected information, in nats.
+        gains: that of every candidate, (points, settings).
+    """
+
+    s: float | Tensor
+    setting: Any
+    gain: float
+    gains: Tensor
+
+
+def information(
+    effects: Tensor, mean: Tensor, covariance: Tensor, drift: Tensor, shots: float
+) -> Tensor:
+    """½ log det(N + A S Aᵀ) - ½ log det N at each point, for one measurement's `effects`."""
+    a = effects[:, 1:]
+    signal = a @ covariance @ a.T
+    deviation = signal.diagonal(dim1=1, dim2=2).clamp_min(0).sqrt()
+    p = probabilities(effects[:, 0] + mean @ a.T, deviation) + 0.5 / shots
+    noise = torch.diag_embed(p / p.sum(1, keepdim=True) / shots) + a @ drift @ a.T
+    return ((noise + signal).logdet() - noise.logdet()) / 2

@@ -1,0 +1,212 @@
+"""`fit_states`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gpytorch.kernels import ConstantKernel, Kernel, MaternKernel, RBFKernel, ScaleKernel
+from torch import Tensor
+
+from ..arrays import spread
+from ..fitting import Search, Trial, fit
+from ..kernels import Fading, Grouped, Lines, Separable
+from ..kernels.periodogram import sinusoids
+from ..kernels.stock import is_scalar
+from ..likelihood import GaussianNoise
+from ..models import ExactModel
+from ..observations import Observations
+from ..solvers.memory import require_memory
+from .measurements import Measurements
+from .model import Simulator, StateModel, simulated
+from .readings import Pooled, Readings
+from .space import USE_LOCAL, Space
+
+MAX_VALUES = 20_000
+"""Of the independent values that remain once the measurements at each point are pooled."""
+
+EXACT_VALUES = 1000
+"""Up to so many, the chosen kernel is also trained on the exact likelihood."""
+
+MAX_LINES = 6
+
+
+@torch.inference_mode(False)
+def fit_states(
+    data: Measurements,
+    *,
+    kernel: Kernel | None = None,
+    mean: Simulator | None = None,
+    excess_noise: bool = True,
+) -> StateModel:
+    """Learns ρ(s) as a Gaussian process on the Hermitian operators of unit trace.
+
+    Args:
+        data: of at most 5 qubits or dimension 32, and at most 20,000 independent values.
+        kernel: a scalar kernel, which gets one variance for each Pauli weight, or an
+            operator-valued one on the D² - 1 Pauli expectations. By default smooth and spectral
+            kernels are compared by their evidence.
+        mean: a simulator, which maps one point (a float, or an array (p,)) to a ket or a density
+            matrix. The process then models its error. By default, the maximally mixed state.
+        excess_noise: whether to learn noise beyond the shots or the stated errors: a factor on
+            them, and a drift of the state from point to point.
+    """
+    if not isinstance(data, Measurements):
+        raise TypeError(f"data must be a quantum.Measurements, not {type(data).__name__}.")
+    if not (mean is None or callable(mean)):
+        raise TypeError("mean must be a function from one point to a state, as in lambda s: ket.")
+    problem = _Problem.of(data, mean, excess_noise)
+    p = problem.s.shape[1]
+    first = problem.train(_smooth(2.5, p) if kernel is None else kernel)
+    problem.reweigh(first)
+    fitted = {"Matérn-5/2" if kernel is None else type(kernel).__name__: problem.again(first)}
+    if kernel is None:
+        _search(problem, fitted)
+    scores = {name: _score(model) for name, model in fitted.items()}
+    chosen = max(scores, key=scores.__getitem__)
+    problem.reweigh(fitted[chosen])
+    model = problem.finish(fitted[chosen])
+    trials = tuple(Trial(name, scores[name], fitted[name].search.steps) for name in fitted)
+    search = Search(trials, chosen, len(problem.s), problem.steps, model.search.converged)
+    return StateModel(data.space, model, mean, problem.pooled, problem.dispersion, search)
+
+
+@dataclass
+class _Problem:
+    """The readings, pooled under the shot noise of the latest fit."""
+
+    space: Space
+    s: Tensor
+    readings: Readings
+    point: Tensor
+    centres: Tensor
+    excess_noise: bool
+    steps: int = 0
+
+    @classmethod
+    def of(cls, data: Measurements, mean: Simulator | None, excess_noise: bool) -> "_Problem":
+        (readings, point), s, d = data.readings(), data.s, data.space.size**2 - 1
+        outcomes = point[readings.row].bincount(minlength=len(s))
+        circuits = point[readings.row[readings.shots > 0].unique()].bincount(minlength=len(s))
+        ranks = (outcomes - circuits).clamp_max(d)
+        if (values := int(ranks.sum())) > MAX_VALUES:
+            raise ValueError(
+                f"fit_states is limited to {MAX_VALUES:,} independent values, and these "
+                f"{len(s):,} points have {values:,}. Use fewer points. {USE_LOCAL}"
+            )
+        numbers = 2.2 * values**2 + 4 * len(s) * int(ranks.max()) * d
+        require_memory(8 * numbers, s.device, f"A fit to {values:,} values", USE_LOCAL)
+        problem = cls(data.space, s, readings, point, simulated(mean, data.space, s), excess_noise)
+        nothing = torch.zeros_like(problem.centres)
+        problem._pool(nothing, nothing)  # the maximally mixed state
+        if not problem.pooled.values.numel():
+            raise ValueError("Nothing is observed: every operator is a multiple of the identity.")
+        return problem
+
+    def _pool(self, mean: Tensor, variance: Tensor) -> None:
+        noise = self.readings.noise(self.point, mean, variance)
+        self.pooled: Pooled = self.readings.pool(self.point, noise, self.centres)
+
+    def reweigh(self, model: ExactModel) -> None:
+        if self.readings.shots.any():
+            law = model.predict(self.s, noisy=True)
+            self._pool(self.centres + law.mean, law.variance)
+
+    @property
+    def dispersion(self) -> float:
+        return self.pooled.dispersion if self.excess_noise else 1.0
+
+    def _observations(self, drift: Any, exact: bool) -> Observations:
+        arguments = self.s, self.dispersion, drift
+        return (None if exact else self.pooled.marginal(*arguments)) or self.pooled.exact(
+            *arguments
+        )
+
+    def _by_weight(self, variance: float | None = None) -> Grouped:
+        coupling = Grouped(self.space.weights - 1).double()
+        if variance is not None:
+            coupling.variances = variance
+        return coupling
+
+    def train(
+        self, kernel: Kernel, like: ExactModel | None = None, exact: bool = False
+    ) -> ExactModel:
+        """The coupling and the drift start as those of `like`."""
+        if is_scalar(kernel, self.s):
+            size = self.pooled.values.square().nanmean().clamp_min(1e-6).item()
+            kernel = Separable(
+                kernel, self._by_weight(size) if like is None else like.kernel.coupling
+            )
+        drift: Any = None
+        if self.excess_noise:
+            typical = self.pooled.variances[self.pooled.values.isfinite()].median().item()
+            drift = (
+                self._by_weight(max(typical / 10, 1e-8)) if like is None else like.noise_modules[0]
+            )
+        model = fit(self._observations(drift, exact), kernel=kernel, mean=0.0, excess_noise=False)
+        self.steps += model.search.steps
+        return model
+
+    def again(self, model: ExactModel) -> ExactModel:
+        return self.train(model.kernel, model) if self.readings.shots.any() else model
+
+    def finish(self, model: ExactModel) -> ExactModel:
+        """The model conditioned on the exact observations."""
+        if self.pooled.values.isfinite().sum() <= EXACT_VALUES:
+            return self.train(model.kernel, model, exact=True)
+        data = self._observations(next(iter(model.noise_modules), None), True)
+        result = ExactModel(data, model.kernel, likelihood=GaussianNoise(None))
+        result.settle(model.search, [])
+        with torch.no_grad():
+            result.process.conditioning()
+        return result
+
+
+def _score(model: ExactModel) -> float:
+    with torch.no_grad():
+        return model.log_prob().item() - sum(raw.numel() for raw in model.kernel.parameters())
+
+
+def _smooth(nu: float | None, p: int, lengthscale: Tensor | None = None) -> Kernel:
+    """With a constant, since an expectation value need not return to zero."""
+    base = RBFKernel(ard_num_dims=p) if nu is None else MaternKernel(nu, ard_num_dims=p)
+    kernel = (base + ConstantKernel()).double()
+    if lengthscale is not None:
+        base.lengthscale = lengthscale
+    return kernel
+
+
+def _spectral(s: Tensor, lines: Lines) -> Kernel:
+    """Oscillations that lose their phase and their amplitude, on a slow background."""
+    p = s.shape[1]
+    phase, background = RBFKernel(ard_num_dims=p).double(), _smooth(None, p, 2 * spread(s))
+    phase.lengthscale = 2 * spread(s)
+    background = ScaleKernel(background).double()
+    background.outputscale = 0.15
+    return lines * phase * Fading(s.amin(0), s.amax(0)) + background
+
+
+def _search(problem: _Problem, fitted: dict[str, ExactModel]) -> None:
+    """Adds other smoothnesses, and then spectral lines for as long as they raise the score."""
+    s, p, first = problem.s, problem.s.shape[1], fitted["Matérn-5/2"]
+    lengthscale = first.kernel.base_kernel.kernels[0].lengthscale.detach()
+    for name, nu, stretch in ("RBF", None, 0.6), ("Matérn-3/2", 1.5, 1.5):
+        fitted[name] = problem.train(_smooth(nu, p, stretch * lengthscale), first)
+    if max(fitted, key=lambda name: _score(fitted[name])) == "Matérn-3/2":
+        fitted["Matérn-1/2"] = problem.train(_smooth(0.5, p, 4 * lengthscale), first)
+
+    pooled = problem.pooled
+    y = (pooled.values.nan_to_num()[:, None] @ pooled.directions)[:, 0]
+    y = y.where(pooled.directions.square().sum(1) > 1e-6, torch.nan)
+    y = (y - y.nanmean(0))[:, y.isfinite().any(0)]
+    most = min(MAX_LINES, len(s) // 4)
+    if not most or not y.nan_to_num().any():
+        return
+    frequencies, amplitudes = sinusoids(s, y, most, complex=False, alike=True)
+    powers, best, misses = amplitudes.abs().square().mean(1), -torch.inf, 0
+    for count in range(1, most + 1):
+        shares = torch.cat([powers[:1], powers[:count]]) / powers.max() + 1e-3
+        model = problem.train(_spectral(s, Lines(frequencies[:count], shares)), first)
+        fitted[f"{count} spectral line{'s' * (count > 1)}"] = model
+        best, misses = (_score(model), 0) if _score(model) > best else (best, misses + 1)
+        if misses == 2:
+            return

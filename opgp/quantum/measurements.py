@@ -1,0 +1,341 @@
+"""What was measured, from any source."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..arrays import ArrayLike, as_covariance, as_indices, as_inputs, as_tensor, first_index
+from ..observations import as_variances
+from .local import LocalObservables, estimate
+from .objects import (
+    BitOrder,
+    as_array,
+    as_observables,
+    as_povm,
+    as_state,
+    declared_dims,
+    listed,
+    pauli_sum,
+)
+from .readings import Readings
+from .shots import Shots, as_confusion, read_counts, read_shadows
+from .space import Space
+
+Dims = Sequence[int] | None
+
+
+class _Part(NamedTuple):
+    s: Tensor  # of each row
+    records: Shots | Readings
+
+
+class Measurements:
+    """Measurements of states ρ(s). Make them with a `from_` method, and join them with `+`.
+
+    s is (n,) or (n, p): times or parameters, one for each row. Points may repeat and come in any
+    order, and what is measured may differ between them. Outcome 0 is the eigenvalue +1.
+    """
+
+    def __init__(self, space: Space, parts: Sequence[_Part]) -> None:
+        self.space, self._parts = space, tuple(parts)
+
+    @classmethod
+    def from_counts(
+        cls,
+        s: ArrayLike,
+        settings: Sequence[str] | str,
+        counts: Sequence[Mapping[str, int]],
+        *,
+        bit_order: BitOrder,
+        readout: ArrayLike | None = None,
+    ) -> "Measurements":
+        """Counts in Pauli bases, one row for each circuit.
+
+        Args:
+            settings: strings such as "XZ", or one for all rows. I is a qubit that is not measured;
+                its bit may be present or left out.
+            counts: dictionaries such as {"01": 37}, as Qiskit and PennyLane return them.
+            bit_order: of both strings. "qiskit" puts qubit 0 last, "big" puts it first.
+            readout: confusion matrices with P(read i | true j) at [i, j]: (2, 2), or
+                (qubits, 2, 2) with qubit 0 first whatever `bit_order` is.
+        """
+        settings = [settings] * len(counts) if isinstance(settings, str) else list(settings)
+        points = _points(s, settings=settings, counts=counts)
+        shots = read_counts(settings, list(counts), bit_order, readout)
+        return cls(Space((2,) * len(shots.readout)), [_Part(points, shots)])
+
+    @classmethod
+    def from_shadows(
+        cls,
+        s: ArrayLike,
+        bits: ArrayLike,
+        recipes: ArrayLike,
+        *,
+        bases: str,
+        readout: ArrayLike | None = None,
+    ) -> "Measurements":
+        """Classical shadows of any number of qubits.
+
+        Args:
+            bits: for each row, (snapshots, qubits), with qubit 0 first.
+            recipes: the same shape, holding the basis codes 0, 1 and 2.
+            bases: what those codes mean: "XYZ" for PennyLane, "ZXY" for qiskit-experiments.
+            readout: as for `from_counts`.
+        """
+        points = _points(s, bits=bits, recipes=recipes)
+        shots = read_shadows(bits, recipes, bases, readout)
+        return cls(Space((2,) * len(shots.readout)), [_Part(points, shots)])
+
+    @classmethod
+    def from_expectations(
+        cls,
+        s: ArrayLike,
+        operators: Any,
+        values: ArrayLike,
+        *,
+        errors: ArrayLike | None = None,
+        covariance: ArrayLike | None = None,
+        bit_order: BitOrder = "big",
+        dims: Dims = None,
+    ) -> "Measurements":
+        """Expectation values (n, q) of q operators. NaN is a gap; any other value is accepted.
+
+        Args:
+            operators: matrices, Pauli strings, dictionaries of their coefficients, or operators
+                of Qiskit, PennyLane or QuTiP.
+            errors: standard errors, broadcast to `values`.
+            covariance: (q, q) or (n, q, q), in place of `errors`, for values that share shots.
+            bit_order: of plain Pauli strings.
+            dims: the sizes of the subsystems, if the operators do not show them.
+        """
+        operators = listed(operators)
+        space = _space(operators, dims, "operators")
+        effects, table = as_observables(operators, space, bit_order, "operators"), _real(values)
+        points, q = _points(s, values=table), len(effects)
+        table = table[:, None] if table.ndim == 1 else table
+        if table.shape[1:] != (q,):
+            raise ValueError(
+                f"values must have shape {(len(points), q)}, not {tuple(table.shape)}."
+            )
+        if table.isinf().any() or table.isnan().all():
+            raise ValueError("values must be finite, with NaN for gaps, and not all gaps.")
+        if (errors is None) == (covariance is None):
+            raise ValueError("Pass either errors= or covariance=. For exact values, errors=0.")
+        if covariance is None:
+            effect = torch.arange(q).expand(table.shape)
+            readings = Readings.stated(effects, effect, table, _variances(errors, table))
+        else:
+            readings = _decorrelated(effects, table, covariance)
+        return cls(space, [_Part(points, readings)])
+
+    @classmethod
+    def from_povm(
+        cls,
+        s: ArrayLike,
+        effects: Any,
+        counts: ArrayLike,
+        *,
+        readout: ArrayLike | None = None,
+        dims: Dims = None,
+    ) -> "Measurements":
+        """Counts of the outcomes of general measurements, on qubits or qudits.
+
+        Args:
+            effects: K matrices that sum to the identity, or such a list for each row.
+            counts: for each row, a count for each of its effects.
+            readout: a (K, K) confusion matrix, with P(read i | true j) at [i, j].
+            dims: the sizes of the subsystems, if the effects do not show them.
+        """
+        points = _points(s, counts=counts)
+        shared = listed(effects[0])[0] is effects[0] or getattr(effects, "ndim", 0) == 3
+        povms = [effects] if shared else list(effects)
+        if not shared:
+            _points(s, effects=povms)
+        space = _space(listed(povms[0]), dims, "effects")
+        tables: dict[int, tuple[int, Tensor]] = {}  # by object, as rows often share a few
+        effect, numbers, size = [], [], 0
+        for i, row in enumerate(counts):
+            povm, name = (povms[0], "effects") if shared else (povms[i], f"effects[{i}]")
+            if id(povm) not in tables:
+                table = as_povm(povm, space, name)
+                tables[id(povm)] = size, as_confusion(readout, len(table)) @ table
+                size += len(table)
+            start, table = tables[id(povm)]
+            numbers.append(as_indices(row, f"counts[{i}]").cpu().double())
+            if numbers[-1].shape != table.shape[:1]:
+                raise ValueError(
+                    f"counts[{i}] must have {len(table)} numbers, one for each effect."
+                )
+            effect.append(torch.arange(start, start + len(table)))
+        if not torch.cat(numbers).any():
+            raise ValueError("Nothing is observed: counts hold no shots.")
+        readings = Readings.counted(
+            torch.cat([table for _, table in tables.values()]),
+            torch.cat(effect),
+            torch.repeat_interleave(torch.tensor(list(map(len, effect)))),
+            torch.cat(numbers),
+        )
+        return cls(space, [_Part(points, readings)])
+
+    @classmethod
+    def from_states(
+        cls, s: ArrayLike, states: Any, *, errors: ArrayLike = 0.0, dims: Dims = None
+    ) -> "Measurements":
+        """Density matrices or kets, one for each row: arrays, or objects of QuTiP or Qiskit.
+
+        Args:
+            errors: the standard error of each Pauli expectation: one number, or one for each row.
+            dims: the sizes of the subsystems, if the states do not show them.
+        """
+        points, states = _points(s, states=states), list(states)
+        space = _space(states, dims, "states")
+        matrices = [as_state(state, f"states[{i}]", space.size) for i, state in enumerate(states)]
+        table = space.coordinates(torch.stack(matrices))[:, 1:]
+        effects = torch.eye(space.size**2, dtype=torch.float64)[1:]
+        variances = _variances(errors, table[:, :1]).expand(table.shape)
+        effect = torch.arange(len(effects)).expand(table.shape)
+        return cls(space, [_Part(points, Readings.stated(effects, effect, table, variances))])
+
+    def __add__(self, other: "Measurements") -> "Measurements":
+        if not isinstance(other, Measurements):
+            return NotImplemented
+        ours, theirs = ((data.dims, data._parts[0].s.shape[1]) for data in (self, other))
+        if ours != theirs:
+            raise ValueError(f"The subsystems and columns of s differ: {ours} and {theirs}.")
+        return Measurements(self.space, self._parts + other._parts)
+
+    def __len__(self) -> int:
+        return sum(len(part.s) for part in self._parts)
+
+    def __repr__(self) -> str:
+        return f"Measurements({len(self)} rows at {len(self.s)} points, dims={self.dims})"
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The sizes of the subsystems."""
+        return self.space.dims
+
+    @property
+    def s(self) -> Tensor:
+        """The distinct points, (n, p), in the order in which they first occur."""
+        return self._distinct()[0]
+
+    def _distinct(self) -> tuple[Tensor, list[Tensor]]:
+        """Those points, and for each part the point of each of its rows."""
+        rows = torch.cat([part.s for part in self._parts])
+        numbers: dict[tuple[float, ...], int] = {}
+        point = torch.tensor(
+            [numbers.setdefault(tuple(row), len(numbers)) for row in rows.tolist()]
+        )
+        return rows.new_tensor(list(numbers)), list(point.split([len(p.s) for p in self._parts]))
+
+    def readings(self) -> tuple[Readings, Tensor]:
+        """Everything as linear readings, and for each of their rows its place in `s`."""
+        self.space.require_small()
+        readings, points = [], []
+        for (_, records), point in zip(self._parts, self._distinct()[1], strict=True):
+            if isinstance(records, Shots):
+                records, rows = records.readings()
+                point = point[rows]
+            readings.append(records)
+            points.append(point)
+        return Readings.joined(readings, list(map(len, points))), torch.cat(points)
+
+    def _shots(self, method: str) -> list[Shots]:
+        shots = [part.records for part in self._parts if isinstance(part.records, Shots)]
+        if len(shots) < len(self._parts):
+            raise ValueError(f"{method} needs data from from_counts or from_shadows alone.")
+        return shots
+
+    def reduced(self, qubits: Sequence[int]) -> "Measurements":
+        """The counts or shadows of these qubits alone, which become qubits 0, 1, ..."""
+        chosen = as_indices(qubits, "qubits", len(self.dims)).flatten()
+        if len(chosen.unique()) < max(len(chosen), 1):
+            raise ValueError(f"qubits must list one or more qubits, each once, not {qubits}.")
+        pairs = zip(self._parts, self._shots("reduced"), strict=True)
+        parts = [_Part(part.s, shots.reduced(chosen)) for part, shots in pairs]
+        return Measurements(Space((2,) * len(chosen)), parts)
+
+    def local_observables(
+        self,
+        operators: Any,
+        *,
+        bit_order: BitOrder = "big",
+        estimator: Literal["matched", "shadow"] = "matched",
+        covariance: bool = False,
+    ) -> LocalObservables:
+        """Pauli sums at each point, with their variances, from counts or shadows of any size.
+
+        Args:
+            operators: Pauli strings, dictionaries of their coefficients, or Pauli sums of Qiskit
+                or PennyLane.
+            bit_order: of plain Pauli strings.
+            estimator: "matched" averages a string over the shots that measured it, and suits any
+                settings. "shadow" is the classical estimator, 3^weight times the sign on those
+                shots and zero on the rest; it is noisier, and needs uniformly random bases.
+            covariance: whether to give the covariance between the estimates too.
+        """
+        sums = []
+        for i, operator in enumerate(listed(operators)):
+            if not (terms := pauli_sum(operator, len(self.dims), f"operators[{i}]", bit_order)):
+                raise TypeError(f"operators[{i}] must be a Pauli string or a sum of them.")
+            sums.append(terms)
+        if not sums:
+            raise ValueError("operators is empty.")
+        s, points = self._distinct()
+        parts = list(zip(self._shots("local_observables"), points, strict=True))
+        return estimate(parts, s, sums, estimator, covariance)
+
+
+def _points(s: ArrayLike, **columns: Any) -> Tensor:
+    points = as_inputs(s, "s").detach().cpu().double()
+    for name, column in columns.items():
+        if isinstance(column, Mapping) or len(column) != len(points):
+            found = "is one dictionary" if isinstance(column, Mapping) else f"has {len(column)}"
+            raise ValueError(f"s has {len(points)} rows, but {name} {found}; give one for each.")
+    if not len(points):
+        raise ValueError("Nothing is observed: s has no rows.")
+    return points
+
+
+def _space(objects: list[Any], dims: Dims, name: str) -> Space:
+    if not objects:
+        raise ValueError(f"{name} is empty.")
+    sizes = declared_dims(objects) if dims is None else tuple(dims)
+    if sizes is None and hasattr(objects[0], "wires"):
+        raise ValueError("PennyLane's operators do not show the number of qubits; pass dims=.")
+    size = len(as_array(objects[0], f"{name}[0]")) if sizes is None else torch.Size(sizes).numel()
+    space = Space.of(size, sizes)
+    space.require_small()
+    return space
+
+
+def _real(values: ArrayLike, name: str = "values") -> Tensor:
+    table = as_tensor(values, name).detach().cpu()
+    if table.is_complex() and (bad := table.imag.abs() > 1e-6 * (1 + table.real.abs())).any():
+        raise ValueError(f"{name}{first_index(bad)} is complex; an expectation value is real.")
+    return torch.atleast_1d(table.real.double())
+
+
+def _variances(errors: ArrayLike, table: Tensor) -> Tensor:
+    deviations = _real(errors, "errors")
+    if (bad := deviations < 0).any():
+        raise ValueError(f"errors{first_index(bad)} is negative; they are standard errors.")
+    shape = tuple(table.shape[1:]) if table.shape[1] > 1 else ()
+    return as_variances(deviations.square(), ~table.isnan(), shape, "errors").expand(table.shape)
+
+
+def _decorrelated(effects: Tensor, table: Tensor, covariance: ArrayLike) -> Readings:
+    """Each row's values along the principal axes of its covariance."""
+    (n, q), seen = table.shape, ~table.isnan()
+    blocks = as_covariance(_real(covariance, "covariance"), "covariance", batched=True)
+    if blocks.shape not in ((q, q), (n, q, q)):
+        raise ValueError(f"covariance must have shape {(q, q)} or {(n, q, q)}, not {blocks.shape}.")
+    # A gap gets a negative variance, which sets it apart from the axes that were measured.
+    gaps = torch.diag_embed(~seen) * (1 + blocks.abs().max())
+    variances, axes = torch.linalg.eigh(blocks * (seen[:, :, None] & seen[:, None]) - gaps)
+    values = (table.nan_to_num()[:, None] @ axes)[:, 0].masked_fill(variances < -0.5, torch.nan)
+    effect = torch.arange(n * q).view(n, q)
+    return Readings.stated((axes.mT @ effects).flatten(0, 1), effect, values, variances)

@@ -1,0 +1,134 @@
+"""A fitted family of states."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..arrays import ArrayLike, as_inputs
+from ..fitting import Search
+from ..models import ExactModel
+from ..posterior import matching_points
+from ..solvers import Report
+from ..summary import describe, indented
+from .diagnostics import Diagnostics, Suggestion, diagnose, information
+from .objects import BitOrder, as_povm, as_state
+from .readings import Pooled
+from .shots import as_confusion, as_setting, setting_effects
+from .space import Space
+from .states import States
+
+Simulator = Callable[[Any], Any]
+"""Maps one point, a float or an array (p,), to a ket or a density matrix."""
+
+
+def simulated(simulator: Simulator | None, space: Space, s: Tensor) -> Tensor:
+    """The prior mean f at each point, (n, d). Without a simulator, the maximally mixed state's."""
+    if simulator is None or not len(s):
+        return s.new_zeros(len(s), space.size**2 - 1)
+    points = s[:, 0].tolist() if s.shape[1] == 1 else s.numpy(force=True).copy()
+    states = [as_state(simulator(point), f"mean({point})", space.size) for point in points]
+    return space.coordinates(torch.stack(states))[:, 1:].to(s)
+
+
+class StateModel(nn.Module):
+    """What `fit_states` returns.
+
+    Attributes:
+        regression: the `ExactModel` of the Pauli expectations less the simulator's.
+        dispersion: the factor on the shot noise, by which circuits at one point disagree.
+        search: the kernels that were compared.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        regression: ExactModel,
+        simulator: Simulator | None,
+        pooled: Pooled,
+        dispersion: float,
+        search: Search,
+    ) -> None:
+        super().__init__()
+        self.space, self.regression, self.simulator = space, regression, simulator
+        self.dispersion, self.search = dispersion, search
+        self._scatter, self._spare = pooled.scatter, pooled.spare
+
+    @property
+    def report(self) -> Report:
+        """Which solver serves the model, and why."""
+        return self.regression.report
+
+    def predict(self, s: ArrayLike) -> States:
+        """The states at the points s: (m,) or (m, p), or one number."""
+        points = as_inputs([s] if isinstance(s, float | int) else s, "s").detach()
+        regression = self.regression
+        points = matching_points(points, regression.data.x, regression.kernel, "s")
+        centres = simulated(self.simulator, self.space, points)
+        with torch.no_grad():
+            regression.process.conditioning()
+        return States(self.space, regression.process.snapshot(), points, centres, self.dispersion)
+
+    def diagnose(self, level: float = 0.95) -> Diagnostics:
+        """Held-out coverage, overdispersion and the directions never measured."""
+        return diagnose(
+            self.space, self.regression, level, self.dispersion, self._scatter, self._spare
+        )
+
+    @torch.no_grad()
+    def suggest(
+        self,
+        s: ArrayLike,
+        settings: Sequence[Any] | None = None,
+        *,
+        shots: int = 1000,
+        bit_order: BitOrder = "big",
+        readout: ArrayLike | None = None,
+    ) -> Suggestion:
+        """The circuit with the most expected information about the state.
+
+        Args:
+            s: the candidate points.
+            settings: the candidate Pauli settings or POVMs. By default, all Pauli settings.
+            shots: that the circuit would get.
+            bit_order: of the settings, given or returned.
+            readout: as for `Measurements.from_counts`; it applies to Pauli settings.
+        """
+        qubits, states = len(self.space.dims), self.predict(s)
+        if settings is None:
+            settings = ["".join(letters) for letters in product("XYZ", repeat=qubits)]
+        if shots < 1 or not len(states) or not len(settings):
+            raise ValueError("suggest needs at least one point, one setting and one shot.")
+        law, confusion = states.coordinates, as_confusion(readout, 2, qubits)
+        mean, covariance = law.mean, law.point_covariance
+        drift = sum((m(mean.dtype) for m in self.regression.noise_modules), 0 * covariance[0])
+        columns = []
+        for i, setting in enumerate(settings):
+            if not isinstance(setting, str):
+                effects = as_povm(setting, self.space, f"settings[{i}]")
+            elif self.space.is_qubits:
+                letters = as_setting(setting, qubits, f"settings[{i}]", bit_order)
+                effects = setting_effects(letters, confusion)
+            else:
+                raise ValueError("Pauli settings need qubits; pass a list of POVMs as settings.")
+            columns.append(
+                information(effects.to(mean), mean, covariance, drift, shots / self.dispersion)
+            )
+        gains = torch.stack(columns, 1)
+        point, best = divmod(int(gains.argmax()), len(columns))
+        where = states.s[point]
+        return Suggestion(
+            where.item() if len(where) == 1 else where, settings[best], gains.max().item(), gains
+        )
+
+    def __str__(self) -> str:
+        regression = self.regression
+        with torch.no_grad():
+            lines = [f"StateModel of {len(regression.data)} points, dims={self.space.dims}"]
+            lines += describe(regression.kernel)
+            lines.append(f"Shot noise times {self.dispersion:.3g}")
+            for module in regression.noise_modules:
+                lines += ["Drift between points, by Pauli weight", *indented(describe(module))]
+        return "\n".join([*lines, str(self.search), str(self.report)])

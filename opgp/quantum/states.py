@@ -1,0 +1,226 @@
+"""Predicted states, and what follows from them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import ArrayLike
+from ..observations import as_variances
+from ..prediction import Prediction, require_level
+from ..process import GaussianProcess
+from ..solvers.linalg import slices, white_noise
+from .objects import TOLERANCE, BitOrder, as_observables, as_state, listed, reversed_factors
+from .physical import nearest
+from .space import Space
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A function of the state at m points, known by its `draws`, (count, m).
+
+    The mean, median and bounds are cut to the function's physical range.
+
+    Attributes:
+        at_state: for physical draws, the value at `States.state`. Noise moves the entropy and a
+            high fidelity one way only, and draws carry that bias twice. So this value serves as
+            the mean and median, and an interval spans the draws and their mirror image about it.
+    """
+
+    draws: Tensor
+    low: float
+    high: float
+    at_state: Tensor | None = None
+
+    @property
+    def mean(self) -> Tensor:
+        return self._cut(self.draws.mean(0) if self.at_state is None else self.at_state)
+
+    @property
+    def median(self) -> Tensor:
+        return self._cut(self._quantile(0.5)) if self.at_state is None else self.mean
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.draws.std(0)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """Central (lower, upper) bounds, each (m,)."""
+        require_level(level)
+        lower, upper = self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
+        if (centre := self.at_state) is not None:
+            lower, upper = lower.minimum(2 * centre - upper), upper.maximum(2 * centre - lower)
+        return self._cut(lower), self._cut(upper)
+
+    def _cut(self, values: Tensor) -> Tensor:
+        return values.clamp(self.low, self.high)
+
+    def _quantile(self, share: float) -> Tensor:
+        rank = min(max(round(share * (len(self.draws) + 1)), 1), len(self.draws))
+        return self.draws.kthvalue(rank, 0).values
+
+
+class States:
+    """The law of ρ at m points. Qubit 0 is the first tensor factor. It is a snapshot.
+
+    Attributes:
+        coordinates: the `Prediction` of all D² - 1 Pauli expectations, in `space.labels` order.
+    """
+
+    def __init__(
+        self, space: Space, process: GaussianProcess, s: Tensor, centres: Tensor, dispersion: float
+    ) -> None:
+        self.space, self.s = space, s
+        self._process, self._centres, self._dispersion = process, centres, dispersion
+        self.coordinates = process.predict(s).shifted(centres, centres.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self.s)
+
+    def __repr__(self) -> str:
+        return f"States({len(self)} points, dims={self.space.dims})"
+
+    @property
+    def mean(self) -> Tensor:
+        """(m, D, D): the posterior mean. It has unit trace, and may have negative eigenvalues."""
+        return self.space.states(self.coordinates.mean)
+
+    @property
+    def state(self) -> Tensor:
+        """(m, D, D): the density matrix nearest to the mean, in the posterior's own metric."""
+        return self.space.states(self._nearest)
+
+    @cached_property
+    def _nearest(self) -> Tensor:
+        return nearest(
+            self.space, self.coordinates.mean[:, None], self.coordinates.point_covariance, 1e-6
+        )[:, 0]
+
+    def expect(
+        self, operators: Any, *, bit_order: BitOrder = "big", noise: ArrayLike | None = None
+    ) -> Prediction:
+        """The joint law of q expectation values, (m, q), before any projection.
+
+        Args:
+            operators: matrices (q, D, D), Pauli strings, dictionaries of their coefficients, or
+                operators of Qiskit, PennyLane or QuTiP.
+            bit_order: of plain Pauli strings: "big" has qubit 0 first, whatever the data had.
+            noise: shot-noise variances, to predict new measurements of the values instead. The
+                excess noise that was learned is added to them.
+        """
+        rows = as_observables(operators, self.space, bit_order, "operators").to(self.s)
+        m, q = len(self), len(rows)
+        if noise is not None:
+            noise = self._dispersion * as_variances(noise, self.s.new_ones(m, q) > 0, (q,))
+        directions = rows[:, 1:].expand(m, -1, -1)
+        law = self._process.predict(
+            self.s, noisy=noise is not None, noise=noise, directions=directions
+        )
+        return law.shifted(rows[:, 0] + self._centres @ rows[:, 1:].T, (q,))
+
+    def sample(
+        self, count: int = 1, *, physical: bool = True, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """(count, m, D, D): joint draws, each moved to its nearest state if `physical`."""
+        draws = self.coordinates.sample(count, generator=generator)
+        if physical:
+            covariance = self.coordinates.point_covariance
+            draws = nearest(self.space, draws.transpose(0, 1), covariance, 1e-2).transpose(0, 1)
+        return self.space.states(draws)
+
+    def _estimate(
+        self,
+        function: Callable[[Tensor, slice], Tensor],
+        limits: tuple[float, float],
+        physical: bool,
+        count: int,
+        generator: torch.Generator | None,
+    ) -> Estimate:
+        """`function` takes draws (points, count, d), made apart at each point."""
+        if count < 2:
+            raise ValueError(f"count must be at least 2, not {count}.")
+        mean, covariance, found = self.coordinates.mean, self.coordinates.point_covariance, []
+        for rows in slices(len(self), 2**20 // (count * mean.shape[1])):
+            variances, axes = torch.linalg.eigh(covariance[rows])
+            white = white_noise(len(axes), count, mean.shape[1], like=mean, generator=generator)
+            draws = mean[rows, None] + (white * variances.clamp_min(0).sqrt()[:, None]) @ axes.mT
+            draws = nearest(self.space, draws, covariance[rows], 1e-2) if physical else draws
+            found.append(function(draws, rows))
+        at_state = function(self._nearest[:, None], slice(None))[:, 0] if physical else None
+        return Estimate(torch.cat(found).T, *limits, at_state)
+
+    def purity(self, *, count: int = 2000, generator: torch.Generator | None = None) -> Estimate:
+        """tr ρ², from draws that are not projected."""
+        size = self.space.size
+        return self._estimate(
+            lambda f, _: (1 + f.square().sum(-1)) / size, (1 / size, 1.0), False, count, generator
+        )
+
+    def entropy(self, *, count: int = 400, generator: torch.Generator | None = None) -> Estimate:
+        """The von Neumann entropy in bits, from physical draws."""
+
+        def bits(draws: Tensor, _: slice) -> Tensor:
+            spectrum = torch.linalg.eigvalsh(self.space.states(draws)).clamp_min(0)
+            return torch.special.entr(spectrum).sum(-1) / math.log(2)
+
+        return self._estimate(bits, (0.0, math.log2(self.space.size)), True, count, generator)
+
+    def fidelity(
+        self, target: Any, *, count: int | None = None, generator: torch.Generator | None = None
+    ) -> Estimate:
+        """The squared fidelity (tr √(√σ ρ √σ))², as in Qiskit. QuTiP's is its root.
+
+        If every target is pure it is linear in ρ, and draws are not projected. Otherwise they are.
+
+        Args:
+            target: σ, a ket or a density matrix, or a list or 3-D array with one for each point.
+            count: of the draws: by default 2000, or 400 if they are projected.
+        """
+        spectrum, vectors = torch.linalg.eigh(self._targets(target))
+        if (lowest := spectrum.min() if len(self) else 0) < -10 * TOLERANCE:
+            raise ValueError(f"target is not a state: it has the eigenvalue {lowest:.3g}.")
+        roots = (vectors * spectrum.clamp_min(0).sqrt()[:, None])[:, None]
+        pure = bool((spectrum[:, -1] > 1 - TOLERANCE).all())
+
+        def overlap(draws: Tensor, rows: slice) -> Tensor:
+            if pure:
+                own = self.space.coordinates(roots[rows] @ roots[rows].mH)
+                return (own[..., 0] + (own[..., 1:] * draws).sum(-1)) / self.space.size
+            inner = roots[rows].mH @ self.space.states(draws) @ roots[rows]
+            return torch.linalg.eigvalsh(inner).clamp_min(0).sqrt().sum(-1).square()
+
+        count = (2000 if pure else 400) if count is None else count
+        return self._estimate(overlap, (0.0, 1.0), not pure, count, generator)
+
+    def _targets(self, target: Any) -> Tensor:
+        size, m = self.space.size, len(self)
+        if isinstance(target, list | tuple) and target and not isinstance(target[0], Number):
+            several = not isinstance(target[0], list | tuple) or len(listed(target)) > 1
+        else:
+            shape = tuple(target.shape) if isinstance(target, np.ndarray | Tensor) else ()
+            several = len(shape) == 3 or (shape == (m, size) and m != size)
+        if several and len(target) != m:
+            raise ValueError(f"target must be one state or {m} of them, not {len(target)}.")
+        named = {f"target[{i}]": t for i, t in enumerate(target)} if several else {"target": target}
+        matrices = torch.stack([as_state(value, name, size) for name, value in named.items()])
+        return matrices.to(self.s.device, self.s.dtype.to_complex()).expand(m, -1, -1)
+
+    def to_qutip(self) -> list[Any]:
+        """`state` as a list of `qutip.Qobj`."""
+        import qutip
+
+        dims = list(self.space.dims)
+        return [qutip.Qobj(matrix, dims=[dims, dims]) for matrix in self.state.numpy(force=True)]
+
+    def to_qiskit(self) -> list[Any]:
+        """`state` as a list of Qiskit's `DensityMatrix`, in Qiskit's order of qubits."""
+        from qiskit.quantum_info import DensityMatrix
+
+        matrices = reversed_factors(self.state.cpu(), self.space.dims, 2)
+        return [DensityMatrix(matrix, self.space.dims) for matrix in matrices.numpy(force=True)]

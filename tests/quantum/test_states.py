@@ -1,0 +1,283 @@
+"""Inference on states, against dense algebra, QuTiP and a general optimiser."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+import qutip
+import torch
+from gpytorch.kernels import RBFKernel
+from scipy.optimize import minimize
+
+import opgp
+from experiments import driven
+from experiments.driven import pauli
+from opgp.quantum import Measurements, fit_states, fitting
+from opgp.quantum.physical import nearest
+from opgp.quantum.space import Space
+from tests.catalogue import normal, positive
+from tests.reference import Dense, assert_close, assert_draws, kron, matern
+
+LABELS = ["".join(letters) for letters in product("IXYZ", repeat=2)][1:]
+PAULIS = np.array([pauli(label).full() for label in LABELS])
+
+
+@pytest.fixture(scope="module")
+def system():
+    seen, unseen, rng = driven.evolve(101)
+    data = Measurements.from_counts(*driven.measure(seen, rng), bit_order="big")
+    model = fit_states(data)
+    return model, model.predict(driven.UNSEEN), unseen
+
+
+def bloch(t):
+    return np.column_stack([0.8 * np.sin(2 * t), 0.3 + 0 * t, 0.5 * np.cos(2 * t)])
+
+
+def qubit_counts(t, vectors, shots, rng, settings="XYZ"):
+    ups = rng.binomial(shots, (1 + vectors[:, ["XYZ".index(s) for s in settings]]) / 2).flatten()
+    tables = [{"0": up, "1": shots - up} for up in ups]
+    times, settings = np.repeat(t, len(settings)), list(settings) * len(t)
+    return Measurements.from_counts(times, settings, tables, bit_order="big")
+
+
+def test_pooled_counts_give_the_multinomial_posterior():
+    """The reference drops each circuit's last outcome and uses (diag p - p pᵀ) / shots."""
+    seen, _, rng = driven.evolve(100)
+    times, settings, counts = (column[:18] for column in driven.measure(seen, rng, 3))
+    data = Measurements.from_counts(times, settings, counts, bit_order="big")
+    (readings, point), belief = data.readings(), 0.05 * normal(6, 15)
+    variances = readings.noise(point, belief, 0 * belief)
+    pooled = readings.pool(point, variances, 0 * belief)
+    kernel = RBFKernel().double()
+    prior = opgp.GaussianProcess(opgp.kernels.Separable(kernel, 0.2 * torch.eye(15).double()))
+    law = prior.condition(pooled.exact(data.s, 1.0, None)).predict([0.3, 2.0])
+
+    signs, directions, noise = np.array([[1, 1], [1, -1], [-1, 1]]), [], []
+    for (a, b), p in zip(settings, (100 * variances).view(18, 4)[:, :3], strict=True):
+        rows = torch.zeros(3, 15, dtype=torch.float64)
+        for label, sign in {
+            a + "I": signs[:, 0],
+            "I" + b: signs[:, 1],
+            a + b: signs.prod(1),
+        }.items():
+            rows[:, LABELS.index(label)] = torch.tensor(sign / 4)
+        directions.append(rows)
+        noise.append((p.diag() - p.outer(p)) / 100)
+    y = torch.tensor(
+        [[c.get(k, 0) / 100 - 0.25 for k in ("00", "01", "10")] for c in counts],
+        dtype=torch.float64,
+    )
+    dense = Dense(
+        lambda a, b: kron(matern(a, b, kernel.lengthscale, np.inf), 0.2 * torch.eye(15).double()),
+        torch.tensor(times)[:, None],
+        y,
+        directions=torch.stack(directions),
+    )
+    dense.covariance = dense.covariance + torch.block_diag(*noise)
+    mean, covariance = dense.predict(torch.tensor([[0.3], [2.0]], dtype=torch.float64))
+    assert_close(law.mean, mean, 1e-6)
+    assert_close(law.covariance, covariance, 1e-6)
+
+
+def test_values_from_the_same_shots_keep_their_covariance():
+    s, values, covariance = np.arange(5.0), 0.3 * normal(5, 3), 0.05 * positive(5, 3)
+    values[2, 1], values[0, 0] = torch.nan, 1.2  # a gap, and a corrected value beyond 1
+    data = Measurements.from_expectations(s, list("XYZ"), values, covariance=covariance)
+    base = RBFKernel().double().requires_grad_(False)
+    kernel = opgp.kernels.Separable(base, torch.eye(3).double())
+    law = fit_states(data, kernel=kernel, excess_noise=False).predict([1.5]).expect(list("XYZ"))
+    mean, expected = Dense(
+        lambda a, b: kron(matern(a, b, base.lengthscale, np.inf), torch.eye(3).double()),
+        torch.tensor(s)[:, None],
+        values,
+        noise_covariance=covariance,
+    ).predict(torch.tensor([[1.5]]).double())
+    assert_close(law.mean, mean)
+    assert_close(law.covariance, expected)
+
+
+@pytest.mark.parametrize("dims", [(2,), (3,), (2, 2)])
+@pytest.mark.parametrize("spread", [0, 3])
+def test_the_physical_state_is_the_nearest_in_the_metric(dims, spread):
+    space = Space(dims)
+    size, d = space.size, space.size**2 - 1
+    scales = torch.logspace(-spread, 0, d, dtype=torch.float64)
+    target, covariance = normal(d), positive(d) * scales.outer(scales)
+    target, precision = 2.5 * target / target.norm(), covariance.inverse()
+
+    def distance(f):
+        return (f - target) @ precision @ (f - target)
+
+    def objective(raw):
+        raw = torch.tensor(raw, requires_grad=True)
+        root = torch.view_as_complex(raw.view(size, size, 2))
+        value = distance(space.coordinates(root @ root.mH)[1:] / raw.square().sum()).log()
+        return value.item(), torch.autograd.grad(value, raw)[0].numpy()
+
+    best = minimize(objective, normal(2 * size**2).numpy(), jac=True, tol=1e-12).fun
+    found = nearest(space, target[None, None], covariance[None], 1e-7)[0, 0]
+    assert torch.linalg.eigvalsh(space.states(found))[0] > -1e-12
+    assert distance(found).log() <= best + 1e-5
+
+
+def test_driven_qubits(system):
+    model, states, truth = system
+    assert "spectral" in model.search.chosen
+    assert driven.infidelity(states.state.numpy(), truth) < 0.012
+    values = np.transpose(qutip.expect([pauli(label) for label in LABELS], truth))
+    assert 0.9 <= driven.covered(states.expect(LABELS), values) <= 0.99
+    for matrices in states.state, states.sample(3):
+        assert torch.linalg.eigvalsh(matrices).min() > -1e-12
+    for matrices in states.state, states.mean, states.sample(3, physical=False):
+        assert (torch.einsum("...ii", matrices) - 1).abs().max() < 1e-12
+    found = model.diagnose()
+    assert 0.92 < found.coverage < 0.98
+    assert 0.8 < found.overdispersion < 1.2
+    assert (found.unmeasured, len(found.blind)) == ([], 0)
+    assert model.search.chosen in str(model)
+
+
+def test_expectations_are_linear_in_the_state(system):
+    states = system[0].predict([1.0, 1.2, 11.0])
+    operators = positive(2, 4, complex=True)
+    law = states.expect(operators)
+    assert_close(law.mean, torch.einsum("qij,mji->mq", operators, states.mean).real)
+    mixing = torch.einsum("qij,aji->qa", operators, torch.tensor(PAULIS)).real / 4
+    expected = torch.einsum("qa,manb,rb->mqnr", mixing, states.coordinates.covariance, mixing)
+    assert_close(law.covariance, expected)
+    assert_draws(law.sample(4000), law.mean, expected)
+    draws = torch.einsum("qij,cmji->cmq", operators, states.sample(4000, physical=False)).real
+    assert_draws(draws, law.mean, expected)
+
+
+def test_functions_of_the_state_match_qutip():
+    state, mixed, ket = (
+        qutip.rand_dm(4, seed=0),
+        qutip.rand_dm(4, seed=1),
+        qutip.rand_ket(4, seed=2),
+    )
+    data = Measurements.from_states([0], [state.full()], errors=1e-4)
+    states = fit_states(data).predict([0, 0])
+    for estimate, expected in [
+        (states.purity(), state.purity()),
+        (states.entropy(), qutip.entropy_vn(state, 2)),
+        (states.fidelity(mixed), qutip.fidelity(state, mixed) ** 2),
+        (states.fidelity([mixed, mixed]), qutip.fidelity(state, mixed) ** 2),
+        (states.fidelity(ket), qutip.fidelity(state, ket) ** 2),
+        (states.fidelity(np.array(2 * [ket.full()[:, 0]])), qutip.fidelity(state, ket) ** 2),
+    ]:
+        lower, upper = estimate.interval(0.99)
+        assert estimate.mean.tolist() == pytest.approx([expected] * 2, abs=1e-4)
+        assert ((lower <= expected) & (expected <= upper) & (upper - lower < 0.01)).all()
+
+
+def test_intervals_cover_pure_states():
+    t, rng = np.linspace(0, 6, 60), np.random.default_rng(0)
+    vectors = np.column_stack([np.sin(2 * t), 0 * t, np.cos(2 * t)])
+    states = fit_states(qubit_counts(t, vectors, 200, rng)).predict(t)
+    kets = np.column_stack([np.cos(t), np.sin(t)])
+    for law, truth in (states.purity(), 1), (states.fidelity(kets), 1), (states.entropy(), 0):
+        lower, upper = law.interval()
+        assert ((lower <= truth + 1e-9) & (truth - 1e-9 <= upper)).double().mean() > 0.85
+
+
+def test_shots_that_all_agree_have_finite_weight():
+    data = Measurements.from_counts(range(8), "Z", [{"0": 50}] * 8, bit_order="big")
+    model = fit_states(data)
+    law = model.predict([3.5]).expect("Z")
+    assert 1e-3 < law.stddev < 0.05
+    assert abs(law.mean - 1) < 2 * law.stddev
+    found = model.diagnose()
+    assert found.unmeasured == ["X", "Y"]
+    assert (
+        torch.einsum("kij,ji->k", found.blind, torch.tensor(pauli("Z").full())).abs().max() < 1e-9
+    )
+    assert model.suggest([1.0, 2.0]).setting in "XY"
+    assert (data.local_observables("Z").variances > 0).all()
+
+
+@pytest.mark.parametrize("repeats", [1, 4])
+def test_excess_noise_is_learned(repeats):
+    t, rng = np.linspace(0, 6, 50).repeat(repeats), np.random.default_rng(0)
+
+    def drifting():
+        return bloch(t) + 0.05 * rng.normal(size=(len(t), 3))
+
+    data, fresh = qubit_counts(t, drifting(), 5000, rng), drifting()
+    model = fit_states(data)
+    law = model.predict(t).expect(list("XYZ"), noise=(1 - fresh**2) / 5000)
+    assert 0.88 < driven.covered(law, fresh) < 0.995
+    assert 9 < model.diagnose().overdispersion < 25
+    assert fit_states(data, excess_noise=False).dispersion == 1
+
+
+def test_a_simulator_as_the_mean():
+    def simulator(t):
+        x, y, z = bloch(np.array([t]))[0]
+        return (pauli("I") + x * pauli("X") + y * pauli("Y") + z * pauli("Z")) / 2
+
+    t, later = np.linspace(0, 9, 6), np.linspace(0, 12, 30)
+    data = qubit_counts(t, bloch(t) - [0, 0.1, 0], 2000, np.random.default_rng(0))
+    law = fit_states(data, mean=simulator).predict(later).expect(list("XYZ"))
+    assert np.abs(law.mean.numpy() - bloch(later) + [0, 0.1, 0]).max() < 0.06
+
+
+def test_large_problems_are_conditioned_exactly(monkeypatch):
+    t, rng = np.linspace(0, 4, 12), np.random.default_rng(0)
+    data = qubit_counts(t, bloch(t), 300, rng)
+    whole = fit_states(data, kernel=RBFKernel()).predict(t).coordinates
+    monkeypatch.setattr(fitting, "EXACT_VALUES", 0)
+    law = fit_states(data, kernel=RBFKernel()).predict(t).coordinates
+    assert ((law.mean - whole.mean).abs() < 0.2 * whole.stddev).all()
+
+
+def test_tilted_measurements_and_two_parameters():
+    rng, truth = np.random.default_rng(0), lambda s: bloch(s[:, 0] * s[:, 1])
+    s, axes = rng.uniform(size=(80, 2)), rng.normal(size=(80, 3))
+    axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+    spins = np.einsum("na,aij->nij", axes, [pauli(letter).full() for letter in "XYZ"])
+    ups = rng.binomial(2000, (1 + (axes * truth(s)).sum(1)) / 2)
+    povms = np.stack([np.eye(2) + spins, np.eye(2) - spins], 1) / 2
+    model = fit_states(Measurements.from_povm(s, povms, np.column_stack([ups, 2000 - ups])))
+    new = rng.uniform(size=(40, 2))
+    law = model.predict(new).expect(list("XYZ"))
+    assert np.abs(law.mean.numpy() - truth(new)).mean() < 0.02
+    assert driven.covered(law, truth(new)) > 0.85
+    assert model.suggest([[0.5, 0.5], [3.0, 3.0]], list(povms[:3])).s.tolist() == [3, 3]
+
+
+def test_the_order_of_rows_does_not_matter():
+    t, rng = np.linspace(0, 4, 10), np.random.default_rng(0)
+    first, second = (qubit_counts(t, bloch(t), 300, rng, settings) for settings in ("XY", "Z"))
+    a, b = (fit_states(data).predict([1.1]).mean for data in (first + second, second + first))
+    assert_close(a, b, 1e-5)
+
+
+def test_too_large_is_refused_and_local_observables_serve():
+    rng = np.random.default_rng(0)
+    recipes, bits = rng.integers(3, size=(2, 300, 60)), rng.integers(2, size=(2, 300, 60))
+    bits[:, :, 7] *= recipes[:, :, 7] != 2  # qubit 7 is in |0>
+    data = Measurements.from_shadows([5.0, 1.0], bits, recipes, bases="XYZ")
+    with pytest.raises(ValueError, match=r"5 qubits.*local_observables"):
+        fit_states(data)
+    found = data.local_observables(["I" * 7 + "Z" + "I" * 52, "X" * 60])
+    assert found.s.tolist() == [[5.0], [1.0]]
+    assert (found.values[:, 0] == 1).all()
+    assert found.values[:, 1].isnan().all()
+    with pytest.raises(ValueError, match="20,000"):
+        fit_states(
+            Measurements.from_expectations(range(7000), list("XYZ"), np.ones((7000, 3)), errors=1)
+        )
+
+
+@pytest.mark.parametrize("estimator", ["matched", "shadow"])
+def test_local_observables_have_the_stated_covariance(estimator):
+    rng, repeats = np.random.default_rng(0), 1500
+    recipes, bits = rng.integers(3, size=(repeats, 600, 2)), rng.integers(2, size=(repeats, 600, 2))
+    bits = np.where(recipes == 2, rng.uniform(size=(repeats, 600, 1)) < 0.3, bits)
+    data = Measurements.from_shadows(range(repeats), bits, recipes, bases="XYZ")
+    operators = ["ZI", "IZ", {"ZI": 1, "XX": 0.5, "II": 2}]
+    found = data.local_observables(operators, estimator=estimator, covariance=True)
+    assert_draws(found.values, torch.tensor([0.4, 0.4, 2.4]), found.covariance.mean(0))
+    assert_close(data.local_observables(operators, estimator=estimator).variances, found.variances)
