@@ -40,11 +40,20 @@ def eeg(folder):
     return Split(table["time_s"].to_numpy(), table[names].to_numpy(), hidden, "SMSE-test")
 
 
+def air_temperature(folder):
+    table = pd.read_csv(folder / "air_temperature" / "air_temperature.csv")
+    names = ["bramblemet", "cambermet", "chimet", "sotonmet"]
+    y = table[names].to_numpy()
+    hidden = table.reindex(columns=[f"test_{name}" for name in names]).to_numpy() == 1
+    return Split(table["x_day"].to_numpy(), y, hidden & ~np.isnan(y), "SMSE-train")
+
+
 TASKS = {
     "Jura": (jura, None),
     "Jura, log": (jura, "log"),
     "Exchange rates": (exchange, None),
     "EEG": (eeg, None),
+    "Air temperature": (air_temperature, None),
 }
 
 

@@ -1,6 +1,5 @@
-"""A prior and observations as one linear system, and its log density."""
+"""A prior and observations as one linear system."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,16 +9,22 @@ from torch import Tensor
 
 from .arrays import with_precision
 from .kernels import Isotropic, OperatorKernel, as_operator_kernel
+from .kernels.stationary import markov_terms
 from .layout import fold
 from .means import Mean
 from .observations import NoiseSource, Observations
-from .solvers import Solver
-from .solvers.choice import Plan, choose
-from .solvers.inverse import Inverse
+from .solvers import Solver, StateSpace
+from .solvers.choice import Plan, cheapest, choose
 from .solvers.linalg import diagonal, mm, sandwich
 from .solvers.memory import SMALL
+from .solvers.state_space import has_noise
 from .solvers.system import System
 from .solvers.terms import DenseTerm, SeparableTerm, TensorTerm, Term, Terms, multiplied_out, total
+
+Index = Tensor | slice | None
+
+_SHORT = 150  # points, below which a state space is never the cheapest
+_LONG = 1e12  # operations a step
 
 COMPLEX_MISMATCH = (
     "y, directions, mean or noise is complex, but the process is real. "
@@ -45,11 +50,13 @@ class Evidence:
     complex: bool
 
     @cached_property
+    @torch.enable_grad()  # whoever asks first
     def x(self) -> Tensor:
         """The points on which kernels are evaluated."""
         return self.data.x[self.data.layout.distinct].to(self.dtype)
 
     @cached_property
+    @torch.enable_grad()  # whoever asks first
     def matrices(self) -> Tensor | None:
         """For each of the user's rows, the matrix that maps f to its values."""
         directions = self.data.directions
@@ -65,15 +72,19 @@ class Evidence:
             if isinstance(module, Kernel)
         ]
 
-    def _terms(self, points: slice) -> Terms:
-        x = self.x[points]
-        terms = self.kernel.terms(x, x)
+    def terms(self, x1: Tensor, x2: Tensor, rows: Index = None, columns: Index = None) -> Terms:
+        """Of the kernel and the noise kernels. `rows` and `columns` say where in `x` the points
+        are. Points from elsewhere see every noise kernel."""
+        terms = self.kernel.terms(x1, x2)
         self._require_outputs(terms, "kernel")
         for kernel, weights in self.noise_kernels:
-            extra = kernel.terms(x, x)
+            extra = kernel.terms(x1, x2)
             self._require_outputs(extra, "noise_kernel")
-            if weights is not None:
-                extra = tuple(t.hadamard(weights[points, None] * weights[points]) for t in extra)
+            if weights is not None and rows is not None:
+                mask = weights[rows][..., None] * (
+                    1 if columns is None else weights[columns][..., None, :]
+                )
+                extra = tuple(term.hadamard(mask) for term in extra)
             terms += extra
         return terms
 
@@ -144,24 +155,57 @@ class Evidence:
         q = data.values.shape[1] if layout.cells is None else data.d
         return total(parts) if parts else self.x.new_zeros(1, q, q)
 
-    @torch.no_grad()
-    def plan(self, solver: Solver | None = None) -> Plan:
-        """The solver and its cost, from the kernel at two points. Raises if memory is short."""
-        u = len(self.x)
+    def stand_ins(self) -> Terms:
+        """Terms of the right kinds and sizes that take no memory, from the kernel at two points."""
+        u, x = len(self.x), self.x[:2]
         terms: list[Term] = []
-        for term in self._terms(slice(2)):
+        for term in self.terms(x, x, slice(2), slice(2)):
             if isinstance(term, SeparableTerm | TensorTerm):
                 terms.append(replace(term, kernel=term.kernel[:1, :1].expand(u, u)))
             elif isinstance(term, DenseTerm):
                 terms.append(replace(term, values=term.values[:1, :, :1].expand(u, -1, u, -1)))
             else:
                 terms.append(term.map(lambda side: side[:1].expand(u, -1, -1)))
-        return choose(self._assemble(tuple(terms), solver), solver)[0]
+        return tuple(terms)
+
+    def _chain(self, solver: Solver | None) -> System | None:
+        """The system as Markov terms, if it has that form and those are the way to solve it."""
+        asked, kernels = isinstance(solver, StateSpace), [(self.kernel, None), *self.noise_kernels]
+        if not asked and (solver is not None or len(self.x) < _SHORT or self.x.shape[1] > 1):
+            return None
+        parts = [markov_terms(k, self.x, self.x) if w is None else None for k, w in kernels]
+        if None in parts or self.data.layout.directions == "learned":
+            if asked:
+                raise ValueError(
+                    "solver=StateSpace() needs one column in x, kernels that are sums of separable "
+                    "Matérn terms and act on all rows, and directions that need no gradient."
+                )
+            return None
+        terms = tuple(term for part in parts for term in part or ())
+        for term in terms:
+            self._require_outputs((term,), "kernel")
+        system = self._assemble(terms, solver)
+        if asked:
+            return system
+        with torch.no_grad():
+            own, rival = (cheapest(s) for s in (system, self._assemble(self.stand_ins(), None)))
+            # The filter loses digits where noise vanishes, so a matrix that fits is then preferred.
+            return system if own < rival and (rival > _LONG or has_noise(system)) else None
+
+    @torch.no_grad()
+    def plan(self, solver: Solver | None = None) -> Plan:
+        """The exact solver and its cost, without the Gram matrix. Raises if memory is short."""
+        return choose(self._chain(solver) or self._assemble(self.stand_ins(), solver), solver)[0]
 
     def system(self, solver: Solver | None = None) -> System:
+        return self._chain(solver) or self.matrix_system(solver)
+
+    def matrix_system(self, solver: Solver | None = None) -> System:
+        """With the kernels evaluated."""
         if 8 * len(self.x) ** 2 > SMALL / 4:
-            self.plan(solver)  # refuses before the kernel is evaluated
-        return self._assemble(self._terms(slice(None)), solver)
+            with torch.no_grad():  # refuses first
+                choose(self._assemble(self.stand_ins(), solver), solver)
+        return self._assemble(self.terms(self.x, self.x, slice(None), slice(None)), solver)
 
     def residual(self, system: System) -> Tensor:
         """y less its prior mean, as one of the system's vectors; complex if the process is."""
@@ -177,11 +221,3 @@ class Evidence:
         if not (self.complex or self.kernel.output_space(self.x).complex):
             raise ValueError(COMPLEX_MISMATCH)
         return residual.to(self.dtype.to_complex())
-
-    def log_prob(self, solver: Solver | None = None) -> Tensor:
-        system = self.system(solver)
-        residual = self.residual(system)
-        quadratic, logdet = Inverse.of(system, solver).quadratic_logdet(residual)
-        if residual.is_complex():
-            return -(quadratic[0] + logdet + system.size * math.log(math.pi))
-        return -0.5 * (quadratic[0] + logdet + system.size * math.log(2 * math.pi))

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .arrays import with_precision
 from .evidence import Evidence
+from .inference import Exact
 from .layout import Layout
-from .posterior import Conditioning
 from .prediction import Prediction
 from .process import GaussianProcess
 from .solvers.factorization import Extent
@@ -20,7 +20,7 @@ BLOCK_JITTER = 1e-8
 """For a singular C. Inverting a block of C⁻¹ loses ε/jitter, and the jitter itself is an error."""
 
 
-def leave_one_out(given: Conditioning, by: str) -> Prediction:
+def leave_one_out(given: Exact, by: str) -> Prediction:
     """For a held-out block I of y: covariance S = ((C⁻¹)_II)⁻¹ and mean y_I - S (C⁻¹ y)_I."""
     if by not in ("point", "entry"):
         raise ValueError(f'by must be "point" or "entry", not {by!r}.')

@@ -9,6 +9,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .arrays import ArrayLike, as_tensor, deviations, same_width, with_precision
+from .inference import exactly
 from .kernels import Coupling, OperatorKernel, as_operator_kernel
 from .observations import NoiseSource, Observations, as_directions
 from .posterior import matching_points
@@ -261,7 +262,7 @@ class JointProcess(gpytorch.Module):
         with torch.no_grad():
             if (given := posterior.process.conditioning()) is not None:
                 self.check(given.evidence.x[:1])
-                given.require_range()
+                exactly(given, "A joint process").require_range()
         return posterior
 
     def lift(self, data: Observations, part: int) -> Observations:

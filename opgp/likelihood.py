@@ -111,7 +111,7 @@ class TargetCovariance(LinearOperator):
     @cached_property
     def _evaluated(self) -> BlockOperator:
         data = self.data.replace(layout=Layout.plain(self.data.x, self.data.d))
-        system = self.evidence(data).system()
+        system = self.evidence(data).matrix_system()
         operator = BlockOperator.of(system.terms, system.noise)
         return operator if operator.shape == self.shape else operator.real_form() * 0.5
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .arrays import ArrayLike, as_tensor
 from .evidence import noise_matrix
 from .held_out import fill_gaps, leave_one_out
+from .inference import exactly
 from .kernels import Coupling
 from .likelihood import (
     GaussianNoise,
@@ -206,9 +207,7 @@ class ExactModel(gpytorch.models.ExactGP):
 
         It takes one factorization and keeps the hyperparameters. Gaps of y are NaN in the result.
         """
-        given = self.process.conditioning()
-        assert given is not None
-        prediction = leave_one_out(given, by)
+        prediction = leave_one_out(exactly(self.process.conditioning(), "loo"), by)
         return LogNormalPrediction(prediction) if self.transform else prediction
 
     def update(

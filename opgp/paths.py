@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from .arrays import ArrayLike, same_width
+from .inference import Conditioning
 from .kernels import OperatorKernel
 from .kernels.features import Draws, FeatureSampler
 from .means import Mean
-from .posterior import Conditioning, Latent, matching_points
+from .posterior import Latent, matching_points
 from .solvers.linalg import slices, white_noise
 from .solvers.spectrum import Spectrum
 from .solvers.terms import total
@@ -40,15 +41,15 @@ class Paths:
         self._given, self._complex = given, complex
         device = torch.device("cpu") if generator is None else generator.device
         seed = torch.randint(2**62, (), generator=generator, device=device)
-        self._seed, self._like = int(seed), None if given is None else given.evidence.x
+        self._seed, self._like = int(seed), None if given is None else given.x
         self._prior: Draws | None = None
         if anchors is not None:
             points = self._points(anchors, "anchors")
             self._prepare(
-                points if given is None else torch.cat(same_width([points, given.evidence.x])), True
+                points if given is None else torch.cat(same_width([points, given.x])), True
             )
         elif given is not None:
-            self._prepare(given.evidence.x, False)
+            self._prepare(given.x, False)
 
     def _points(self, x: ArrayLike, name: str) -> Tensor:
         points = self.kernel.encode(x, name)
@@ -81,7 +82,7 @@ class Paths:
         else:
             self._prior = FeatureSampler(self.features, noise, generator).draws(self.kernel, x[:1])
         if self._given is not None:
-            seen = self._evaluate_prior(self._given.evidence.x)
+            seen = self._evaluate_prior(self._given.x)
             self._weights = self._given.weights - self._given.simulate(seen, noise)
 
     def _evaluate_prior(self, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The law of a process at new points, given factored observations."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 
 from .arrays import same_width
-from .evidence import COMPLEX_MISMATCH, Evidence
+from .evidence import COMPLEX_MISMATCH
+from .inference import Conditioning
 from .kernels import OperatorKernel
+from .kernels.stationary import markov_terms
 from .layout import fold
 from .prediction import Prediction
 from .solvers.factorization import Extent
-from .solvers.inverse import Inverse
 from .solvers.linalg import (
     NotPositiveDefinite,
     diagonal,
@@ -26,6 +28,7 @@ from .solvers.linalg import (
     slices,
     white_noise,
 )
+from .solvers.markov import MarkovTerm
 from .solvers.memory import require_memory
 from .solvers.terms import (
     DenseTerm,
@@ -39,33 +42,7 @@ from .solvers.terms import (
 )
 
 _CHUNK = 2**23  # numbers held at once while new points are worked through
-
-
-@dataclass(frozen=True)
-class Conditioning:
-    """Observations with their factorization and the weights A* C⁻¹ (y - mean)."""
-
-    evidence: Evidence
-    inverse: Inverse
-    weights: Tensor
-
-    def require_range(self) -> None:
-        """Raises if the observations cannot occur under their singular covariance."""
-        self.inverse.require_range(self.evidence.residual(self.inverse.system))
-
-    def simulate(self, values: Tensor, noise: Noise, skip: int = 0) -> Tensor:
-        """The weights that draws of f at the observed points would give, once observed with noise.
-
-        `values` already hold the first `skip` noise kernels.
-        """
-        evidence, system = self.evidence, self.inverse.system
-        for kernel, weights in evidence.noise_kernels[skip:]:
-            extra = total(term.draw(noise) for term in kernel.terms(evidence.x, evidence.x))
-            values = values + (extra if weights is None else extra * weights[:, None, None])
-        if (folded := evidence.data.layout.folded(evidence.matrices)) is not None:
-            values = on_rows(folded, values)
-        errors = on_rows(semidefinite_root(system.noise), noise(*system.shape))
-        return system.spread(self.inverse.solve(system.observe(values) + system.mask(errors)))
+_LONG = 1000  # points, beyond which a prior on the line is drawn as a Markov chain
 
 
 def matching_points(points: Tensor, old: Tensor, kernel: OperatorKernel, name: str = "x") -> Tensor:
@@ -93,7 +70,13 @@ class Latent:
     view: Tensor | None = None
 
     def _whole(self, x1: Tensor, x2: Tensor) -> Terms:
-        return tuple(term for kernel in self.kernels for term in kernel.terms(x1, x2))
+        return tuple(term for kernel in self.kernels for term in self._evaluate(kernel, x1, x2))
+
+    def _evaluate(self, kernel: OperatorKernel, x1: Tensor, x2: Tensor) -> Terms:
+        if x1.ndim == 2 and self.given is not None:
+            return self.given.terms(kernel, x1, x2)
+        long = x1.ndim == 2 and len(x1) > _LONG
+        return (markov_terms(kernel, x1, x2) if long else None) or kernel.terms(x1, x2)
 
     def _terms(self, x1: Tensor, x2: Tensor, *, observed: bool = False) -> Terms:
         terms = self._whole(x1, x2)
@@ -107,9 +90,8 @@ class Latent:
 
     def _cross(self, x: Tensor) -> Terms:
         assert self.given is not None
-        evidence = self.given.evidence
-        folded = evidence.data.layout.folded(evidence.matrices)
-        return tuple(fold(term, None, folded) for term in self._terms(x, evidence.x, observed=True))
+        terms, folded = self._terms(x, self.given.x, observed=True), self.given.folded
+        return tuple(fold(term, None, folded) for term in terms)
 
     @cached_property
     def _probe(self) -> Terms:
@@ -160,8 +142,9 @@ class Latent:
         prior = self._prior(x, extent)
         if self.given is None:
             return prior
-        remaining = prior - self.given.inverse.explain(self._cross(x), extent)
-        before, after = (_variances(part.detach(), extent) for part in (prior, remaining))
+        before = _variances(prior.detach(), extent)
+        remaining = prior - self.given.explain(self._cross(x), extent, before)
+        after = _variances(remaining.detach(), extent)
         if (after < -(torch.finfo(x.dtype).eps ** 0.2) * before.abs().amax(0)).any():
             raise NotPositiveDefinite(
                 f"A variance at x is {after.min():.3g}: the kernel is not positive semidefinite on "
@@ -174,9 +157,9 @@ class Latent:
         shape = {"variance": (m, d), "point": (m, d, d), "joint": (m, d, m, d)}[extent]
         if not m:
             return self.x.new_zeros(shape)
-        work = (
-            0 if self.given is None else self.given.inverse.factorization.explain_cost(self._probe)
-        )
+        work = 0 if self.given is None else self.given.explain_cost(self._probe)
+        if extent == "joint" and any(isinstance(term, MarkovTerm) for term in self._probe):
+            work = 4 * d * math.prod(self._probe[0].shape[2:])  # it solves for every new value
         size = 4 * torch.Size(shape).numel() + (3 * m * work if extent == "joint" else 0)
         require_memory(
             size * max(tensor.element_size() for tensor in tensors_of(self._probe)),
@@ -198,7 +181,8 @@ class Latent:
             return total(term.draw(noise) for term in self._terms(self.x, self.x))
         dense = any(isinstance(term, DenseTerm) for term in self._probe)
         separable = any(isinstance(term, SeparableTerm | TensorTerm) for term in self._probe)
-        if not dense and (not separable or m * d > m + len(self.given.evidence.x)):
+        cheap = not dense and (not separable or m * d > m + len(self.given.x))
+        if cheap and self.given.has_prior_draws:
             return self._draw_by_update(noise)
         variances = self._prior(self.x, "variance").flatten()  # they set the rounding error
         root = semidefinite_root(flatten(self.covariance("joint")), variances)
@@ -207,7 +191,7 @@ class Latent:
     def _draw_by_update(self, noise: Noise) -> Tensor:
         """Matheron's rule: draw f and its observations from the prior, then regress them out."""
         assert self.given is not None
-        both, m = torch.cat(same_width([self.x, self.given.evidence.x])), len(self.x)
+        both, m = torch.cat(same_width([self.x, self.given.x])), len(self.x)
         draws = total(term.draw(noise) for term in self._whole(both, both))
         weights = self.given.simulate(draws[m:, self.extra :], noise, len(self.kernels) - 1)
         new = draws[:m, : self.extra]

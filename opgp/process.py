@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gpytorch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from .arrays import ArrayLike, as_tensor, with_precision
 from .evidence import Evidence, noise_matrix
+from .inference import Conditioning, method
 from .kernels import as_operator_kernel
 from .kernels.functional import covariance_at, extended, space_of
 from .means import MeanLike, as_mean
@@ -25,10 +27,9 @@ from .observations import (
     concatenate,
 )
 from .paths import Paths
-from .posterior import Conditioning, Latent, Readout, matching_points
+from .posterior import Latent, Readout, matching_points
 from .prediction import Prediction
 from .solvers import Report, Solver
-from .solvers.inverse import Inverse
 from .solvers.linalg import mm, sandwich
 from .solvers.terms import common_dtype, tensors_of, total
 
@@ -94,13 +95,13 @@ class GaussianProcess(gpytorch.Module):
         It is differentiable in the parameters, the inputs, the targets and the noise.
         """
         if isinstance(data, Observations) and len(data) and not self._parts:
-            return self.evidence(data).log_prob(solver)
+            return method(solver).log_prob(self.evidence(data), solver)
         after, before = self.given(data, solver=solver), self.data
         if (joined := after.data) is None:
             return data.x.new_zeros(())
         assert before is not None
-        whole = self.evidence(joined).log_prob(after._solver)
-        return whole - self.evidence(before).log_prob(self._solver)
+        density = partial(method(after._solver).log_prob, solver=after._solver)
+        return density(self.evidence(joined)) - density(self.evidence(before))
 
     def evidence(self, data: Observations) -> Evidence:
         """`data` under the prior."""
@@ -112,7 +113,7 @@ class GaussianProcess(gpytorch.Module):
         """Which solver conditioned it, and why. None for a prior."""
         with torch.no_grad():
             given = self.conditioning()
-        return None if given is None else given.inverse.report
+            return None if given is None else given.report
 
     def predict(
         self,
@@ -276,25 +277,18 @@ class GaussianProcess(gpytorch.Module):
         kernels = [frozen.kernel, *(kernel for kernel, _ in evidence.noise_kernels)]
         probes = [t for kernel in kernels for t in tensors_of(kernel.terms(x, x))]
         state = [*frozen.parameters(), *frozen.buffers(), *live.values(), *probes, frozen.mean(x)]
+        if isinstance(points := getattr(self._solver, "points", None), Tensor):
+            state.append(points.clone())
         tracked = any(tensor.requires_grad for tensor in state)
 
         cache = self._cache.setdefault("factored", {})
-        fresh = "state" in cache and _equal(state, cache["state"])
-        if fresh and not tracked:
-            return Conditioning(evidence, cache["inverse"], cache["weights"])
-        system = evidence.system(self._solver)
-        if fresh:  # noise that needs a gradient in each row has a block for each
-            fresh = system.noise.shape == cache["inverse"].system.noise.shape
-        if not fresh:
+        if not ("state" in cache and _equal(state, cache["state"])):
             cache.clear()
-        inverse = cache["inverse"].attach(system) if fresh else Inverse.of(system, self._solver)
-        weights = system.spread(inverse.solve(evidence.residual(system)))
-        cache.update(
-            state=[tensor.detach() for tensor in state],
-            inverse=inverse.attach(system.detach()),
-            weights=weights.detach(),
-        )
-        return Conditioning(evidence, inverse, weights)
+        elif not tracked:
+            return replace(cache["given"], evidence=evidence)
+        given = method(self._solver).of(evidence, self._solver, cache.get("given"))
+        cache.update(state=[tensor.detach() for tensor in state], given=given.detach())
+        return given
 
     def conditioning(self) -> Conditioning | None:
         """The factored observations, at today's parameters."""

@@ -1,11 +1,14 @@
 import copy
+import math
 
 import pytest
 import torch
 
 import opgp
+from opgp.solvers import Inducing, Iterative, StateSpace
+from tests import catalogue
 from tests.catalogue import DATA, KERNELS, normal, points, problem, with_gaps
-from tests.reference import assert_close
+from tests.reference import assert_close, matern
 from tests.solvers.test_exactness import every_solver
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -40,3 +43,25 @@ def test_fit_follows_the_data():
     model = opgp.fit(x.cuda(), y.cuda())
     assert model.loo().mean.is_cuda
     assert_close(model.fill().mean.cpu(), opgp.fit(x, y).fill().mean, 1e-2)
+
+
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, math.inf])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-12)])
+def test_the_fused_product(nu, dtype, tolerance):
+    from opgp.solvers.fused import fused_product
+
+    a, b, v = normal(1000, 4), normal(777, 4), normal(777, 70)
+    found = fused_product(*(tensor.to("cuda", dtype) for tensor in (a, b, v)), nu)
+    lengthscale = 1 if nu == math.inf else (2 * nu) ** 0.5
+    assert_close(found.cpu(), matern(a, b, lengthscale, nu) @ v, tolerance)
+
+
+@pytest.mark.parametrize("kernel", ["separable", "coregionalization", "rank one"])
+@pytest.mark.parametrize("solver", [StateSpace(), Iterative(tolerance=1e-9), Inducing(40)], ids=str)
+def test_the_solvers_for_scale_on_cuda(kernel, solver, monkeypatch):
+    monkeypatch.setattr(catalogue, "P", 1)
+    case, x = problem(kernel, "gaps", n=40, complex=True), points(5)
+    law = copy.deepcopy(case.prior.given(case.data, solver=solver)).cuda().predict(x)
+    mean, covariance = case.dense.predict(x)
+    assert_close(law.mean.cpu(), mean, 1e-5)
+    assert_close(law.covariance.cpu(), covariance, 1e-5)

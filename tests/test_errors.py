@@ -101,7 +101,7 @@ def test_the_message_names_the_cause(message):
 @pytest.mark.parametrize(
     ("n", "d", "options", "message"),
     [
-        (1_000_000, 2, {}, "GB.*Use fewer points"),
+        (1_000_000, 2, {}, "GB.*solver=opgp.solvers.Inducing"),
         (3000, 300, {"solver": opgp.solvers.Dense()}, "GB.*Pass solver=None"),
         (5000, 100, {"noise": np.linspace(1, 2, 5000)}, "GB.*noise differs from point to point"),
         (1_000_000, 2, {"kernel": Delayed(2)}, "GB.*not a sum of separable"),
@@ -109,4 +109,4 @@ def test_the_message_names_the_cause(message):
 )
 def test_a_problem_beyond_memory_is_refused(n, d, options, message):
     with pytest.raises(MemoryError, match=message):
-        opgp.fit(torch.rand(n), torch.randn(n, d), **options)
+        opgp.fit(torch.rand(n, 2), torch.randn(n, d), **options)

@@ -184,7 +184,7 @@ def test_known_noise_and_excess():
 
 def test_many_points_start_on_a_subset():
     x, y, new, truth = simulate(1100, 2)
-    model = opgp.fit(x, y, kernel=MaternKernel())
+    model = opgp.fit(x, y, kernel=RBFKernel())
     assert model.search.rows < len(model.data) == 1100
     assert rmse(model, new, truth) < 0.22
 

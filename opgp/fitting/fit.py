@@ -9,6 +9,7 @@ from gpytorch.kernels import Kernel, MaternKernel
 from tqdm import tqdm
 
 from ..arrays import ArrayLike, first_index
+from ..inference import exactly
 from ..kernels import (
     Covariance,
     Radial,
@@ -144,9 +145,7 @@ def fit(
     )
     if not (excess_noise or data.sources or data.has_known_noise):
         with torch.no_grad():  # interpolation was asked for
-            solved = model.process.conditioning()
-            assert solved is not None
-            solved.require_range()
+            exactly(model.process.conditioning(), "Interpolation").require_range()
     model.settle(trained.search, [source.module for source in given.sources])
     return model
 

@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import Bounds, OptimizeResult, minimize
 from threadpoolctl import ThreadpoolController
 
-from ..solvers import NotPositiveDefinite
+from ..solvers import NotConverged, NotPositiveDefinite
 from .charts import Atlas
 from .parameters import Parameters
 
@@ -111,7 +111,7 @@ class _Round:
                 raise NotPositiveDefinite(
                     "The density or its gradient is not finite; check the kernel."
                 )
-        except NotPositiveDefinite:
+        except (NotPositiveDefinite, NotConverged):
             if not self.history:
                 raise
             return self.history[0] + 1e3, np.zeros_like(at)  # the line search steps back

@@ -8,6 +8,7 @@ from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 
 from ..kernels import Covariance, OperatorKernel, Separable
 from ..models import ExactModel
+from ..solvers import StateSpace
 from .optimise import Outcome
 from .parameters import Parameters
 from .training import Training
@@ -17,6 +18,9 @@ SEARCH_FLOPS = 4e9
 
 DENSE_FLOPS = 1e10
 """Two terms with separate couplings are tried if a step on all the data costs at most this."""
+
+LONG = 1000
+"""A series of more points is fitted with Matérn kernels alone."""
 
 _SMOOTHNESS = {"Matérn-1/2": 0.5, "Matérn-3/2": 1.5, "Matérn-5/2": 2.5, "RBF": None}
 
@@ -96,11 +100,15 @@ def choose_kernel(training: Training) -> ExactModel:
     rough = "Matérn-1/2"
     attempt(rough, term(base(rough)), "Matérn-3/2", stretch=2.0)
     attempt("Matérn-5/2", term(base("Matérn-5/2")), "Matérn-3/2", stretch=0.7)
-    attempt("RBF", term(base("RBF")), "Matérn-5/2", stretch=0.6)
-    smooth = max("Matérn-5/2", "RBF", key=lambda name: fitted[name].score)
+    # An RBF kernel has no state space, so on a long series it would cost far more than the others.
+    chain = training.solver is None and p == 1 and len(training.data.layout.distinct) > LONG
+    if not (chain or isinstance(training.solver, StateSpace)):
+        attempt("RBF", term(base("RBF")), "Matérn-5/2", stretch=0.6)
+    smooth = max({"Matérn-5/2", "RBF"} & set(fitted), key=lambda name: (fitted[name].score, name))
     attempt(f"{rough} + {smooth}", term(ScaleKernel(base(rough)) + base(smooth)), rough, smooth)
     values = int(training.data.observed.sum())
-    affordable = (4 if training.complex else 1) * values**3 <= DENSE_FLOPS
+    dense = (4 if training.complex else 1) * values**3
+    affordable = min(dense, 1e4 * d**2 * values if chain else dense) <= DENSE_FLOPS
     *singles, summed = (candidate.outcome.evidence for candidate in fitted.values())
     promising = summed > max(singles) + 0.5 and d > 1 and values >= 5 * d**2
     if promising and affordable and training.solver is None:

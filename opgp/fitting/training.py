@@ -12,6 +12,7 @@ from gpytorch.means import ConstantMean, MultitaskMean
 from torch import Tensor
 
 from ..arrays import spread
+from ..inference import method
 from ..kernels import Coupling, Covariance, OperatorKernel, Warped
 from ..kernels.scalar import active, distances
 from ..kernels.start import has_open_lengthscale, is_untouched, start_periods
@@ -21,10 +22,12 @@ from ..models import ExactModel
 from ..moments import Moments
 from ..observations import Observations
 from ..solvers import NotPositiveDefinite, Solver
+from ..solvers.approximate import Approximate
 from .optimise import Outcome, optimise
 from .parameters import Parameters, Positive
 
 _SCAN_FLOPS = 1e8
+_EXACT_VALUES = 3000  # at most, in the subset that starts an approximate fit
 
 
 @dataclass
@@ -87,11 +90,14 @@ class Training:
     def cost(model: ExactModel) -> float:
         """The operations of one step."""
         assert model.process.data is not None
-        return model.prior.evidence(model.process.data).plan(model.solver).flops
+        return method(model.solver).flops(model.prior.evidence(model.process.data), model.solver)
 
     def use(self, parameters: Parameters, rows: Tensor | None) -> None:
-        """Puts those rows of the data, or all of them, into the model."""
+        """Puts those rows of the data, or all, into the model. A subset is solved exactly."""
         model = parameters.model
+        model.solver = (
+            None if rows is not None and isinstance(self.solver, Approximate) else self.solver
+        )
         pairs = zip(self.data.sources, model.noise_modules, strict=True)
         data = self.data.replace(sources=tuple(s._replace(module=m) for s, m in pairs))
         model._set_data(data if rows is None else data.take(rows))
@@ -103,7 +109,12 @@ class Training:
         self.use(parameters, None)
         while count > 100 and (excess := self.cost(parameters.model) / flops) > 1.5:
             count = max(100, int(count * min(excess ** (-1 / 3), 0.8)))
-            rows = _spread_and_near(self.data, count)
+            count = (
+                min(count, _EXACT_VALUES // self.data.d)
+                if parameters.model.solver is not None and isinstance(self.solver, Approximate)
+                else count
+            )
+            rows = _spread_and_near(self.data, max(count, 10))
             self.use(parameters, rows)
         self.use(parameters, None)
         return rows

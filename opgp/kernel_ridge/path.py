@@ -20,6 +20,7 @@ from torch import Tensor
 from ..arrays import ArrayLike, as_tensor, with_precision
 from ..evidence import Evidence
 from ..held_out import BLOCK_JITTER, leave_one_out
+from ..inference import exactly
 from ..layout import Layout
 from ..modules import snapshot
 from ..observations import Observations
@@ -197,7 +198,9 @@ def _one_by_one(kernel: Kernel, data: Observations, penalties: Tensor) -> Iterat
         fit = ridge(kernel, data, penalty=penalty)
         given = fit.process.conditioning()
         assert given is not None
-        residuals = data.values - leave_one_out(given, "point").mean.reshape(data.values.shape)
+        residuals = data.values - leave_one_out(exactly(given, "ridge_path"), "point").mean.reshape(
+            data.values.shape
+        )
         yield residuals[None], fit.norm.square()[None], fit.objective[None]
 
 

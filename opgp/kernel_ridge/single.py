@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..arrays import ArrayLike
 from ..dilation import Element
+from ..inference import Exact, exactly
 from ..kernels import Coupling, as_operator_kernel
 from ..kernels.functional import space_of
 from ..kernels.spaces import FunctionSpace
 from ..observations import NoiseSource, Observations
-from ..posterior import Conditioning
 from ..process import GaussianProcess
 from ..solvers import Report, Solver
 from ..solvers.linalg import on_rows
@@ -89,9 +89,8 @@ class Ridge:
         """
         return self.process.as_constant().predict(x, directions=directions, at=at).mean
 
-    def _solved(self) -> tuple[Conditioning, Tensor, Tensor]:
-        given = self.process.as_constant().conditioning()
-        assert given is not None
+    def _solved(self) -> tuple[Exact, Tensor, Tensor]:
+        given = exactly(self.process.as_constant().conditioning(), "ridge")
         y = given.evidence.residual(given.inverse.system)
         return given, y, given.inverse.solve(y)
 
@@ -112,7 +111,7 @@ class Ridge:
         """F, as an element of the RKHS."""
         given = self._solved()[0]
         evidence, weights = given.evidence, given.weights
-        if (folded := evidence.data.layout.folded(evidence.matrices)) is not None:
+        if (folded := given.folded) is not None:
             weights = on_rows(folded.mH, weights)
         return Element(evidence.kernel, evidence.x, weights[..., 0])
 

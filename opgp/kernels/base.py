@@ -12,7 +12,7 @@ from torch import Tensor
 from ..arrays import ArrayLike, as_inputs, pack, same_width, with_precision
 from ..operators import BlockOperator
 from ..solvers.linalg import slices
-from ..solvers.memory import require_memory
+from ..solvers.memory import AT_SCALE, require_memory
 from ..solvers.terms import DenseTerm, Terms, common_dtype, tensors_of, total
 from .scalar import active
 from .strategy import ExactPredictionStrategy
@@ -82,7 +82,7 @@ class BlockKernel(Kernel):
             3 * n * m * numbers * x1.element_size(),
             x1.device,
             f"The blocks of {type(self).__name__} at {n:,} by {m:,} points of x",
-            "No solver= avoids them. Use fewer points, or a Separable or Factored kernel.",
+            AT_SCALE,
         )
 
     def blocks(self, x1: ArrayLike, x2: ArrayLike) -> Tensor:

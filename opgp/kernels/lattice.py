@@ -117,6 +117,11 @@ def _ends(positions: ArrayLike, edges: ArrayLike) -> Tensor:
         raise ValueError(f"edges[{lengths.argmin()}] joins two sites at the same position.")
     if len(pairs.sort().values.unique(dim=0)) < len(pairs):
         raise ValueError("edges lists an edge twice; give each once, in either direction.")
+    if lengths.max() > 2.9 * lengths.min():
+        raise ValueError(
+            f"edges[{lengths.argmax()}] is far longer than the others. Boundaries must be open; "
+            "put the sites of a ring on a circle."
+        )
     return ends / lengths.min()
 
 

@@ -22,7 +22,7 @@ from linear_operator import to_dense
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..solvers.memory import require_memory
+from ..solvers.memory import AT_SCALE, require_memory
 from .radial.bags import is_packed
 
 
@@ -41,7 +41,7 @@ def scalar_gram(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
         4 * n * m * x1.element_size(),
         x1.device,
         f"The kernel matrix of {n:,} by {m:,} points of x",
-        "No solver= avoids it. Use fewer points, or a kernels.Factored kernel.",
+        AT_SCALE,
     )
     if is_packed(x1) and not all(hasattr(part, "encode") for part in _leaves(kernel)):
         raise TypeError("x holds measures, so every scalar kernel must be one on measures: Radial.")
@@ -72,16 +72,20 @@ def _evaluate(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
         return _evaluate(kernel.base_kernel, x1, x2) * kernel.outputscale.to(x1)[..., None, None]
     if kind not in _EVALUATED_HERE:
         return to_dense(kernel.forward(x1, x2))
-    if kernel.ard_num_dims not in (None, x1.shape[-1]):
-        raise ValueError(
-            f"x has {x1.shape[-1]} columns, but the kernel has ard_num_dims={kernel.ard_num_dims}."
-        )
-    nu = kernel.nu if kind is MaternKernel else math.inf
-    scale = (1.0 if nu == math.inf else math.sqrt(2 * nu)) / kernel.lengthscale.to(x1)
+    nu, scale = getattr(kernel, "nu", math.inf), rates(kernel, x1)
     centre = x2[..., :1, :].detach() if x2.shape[-2] else 0  # keeps the digits of Unix times
     a = (x1 - centre) * scale
     b = a if x2 is x1 else (x2 - centre) * scale
     return _Stationary.apply(a, b, nu)
+
+
+def rates(kernel: Kernel, x: Tensor) -> Tensor:
+    """What a Matérn or RBF kernel multiplies the columns of x by."""
+    if kernel.ard_num_dims not in (None, x.shape[-1]):
+        raise ValueError(
+            f"x has {x.shape[-1]} columns, but the kernel has ard_num_dims={kernel.ard_num_dims}."
+        )
+    return math.sqrt(2 * getattr(kernel, "nu", 0.5)) / kernel.lengthscale.to(x)
 
 
 def distances(a: Tensor, b: Tensor) -> Tensor:

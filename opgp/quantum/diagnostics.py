@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..inference import exactly
 from ..models import ExactModel
 from .readings import probabilities
 from .space import Space
@@ -40,7 +41,13 @@ class Diagnostics:
 
 @torch.no_grad()
 def diagnose(
-    space: Space, model: ExactModel, level: float, dispersion: float, within: float, spare: int
+    space: Space,
+    model: ExactModel,
+    blind: Tensor,
+    level: float,
+    dispersion: float,
+    within: float,
+    spare: int,
 ) -> Diagnostics:
     """`within` is the χ² among readings at the same points, on `spare` degrees of freedom."""
     data, held_out = model.data, model.loo()
@@ -48,17 +55,13 @@ def diagnose(
     seen, (lower, upper) = data.observed, held_out.interval(level)
     coverage = ((lower <= data.y) & (data.y <= upper))[seen].double().mean().item()
 
-    given = model.process.conditioning()
-    assert given is not None
+    given = exactly(model.process.conditioning(), "diagnose")
     noise, precision = given.inverse.system.noise, given.inverse.factorization.inverse_blocks()
     freedom = (noise * precision).sum().item()  # tr(I - hat matrix)
     fitted = (data.directions @ model.predict(data.x).mean[..., None])[..., 0]
     scatter = ((data.y - fitted).square() / data.noise)[seen].sum().item() * dispersion
     overdispersion = (scatter + within) / max(freedom + spare, 1.0)
 
-    flat = data.directions.flatten(0, 1).double()
-    seen_by, axes = torch.linalg.eigh(flat.T @ flat)
-    blind = axes[:, seen_by < 1e-9 * seen_by[-1]].T
     shares = blind.square().sum(0).tolist()
     names = [label for label, share in zip(space.labels, shares, strict=True) if share > 1e-6]
     operators = space.operators(torch.nn.functional.pad(blind, (1, 0))) * space.size

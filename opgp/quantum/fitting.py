@@ -150,11 +150,20 @@ class _Problem:
         return self.train(model.kernel, model) if self.readings.shots.any() else model
 
     def finish(self, model: ExactModel) -> ExactModel:
-        """The model conditioned on the exact observations."""
+        """The model conditioned on the exact observations.
+
+        What was measured says nothing of the size of what was not, so that gets the variance of a
+        value that is uniform on [-1, 1].
+        """
         if self.pooled.values.isfinite().sum() <= EXACT_VALUES:
-            return self.train(model.kernel, model, exact=True)
+            model = self.train(model.kernel, model, exact=True)
+        kernel, blind = model.kernel, self.pooled.blind
+        if len(blind):
+            unknown = MaternKernel(2.5, ard_num_dims=self.s.shape[1]).double().requires_grad_(False)
+            unknown.lengthscale = spread(self.s) / 4
+            kernel = kernel + Separable(unknown, blind.T @ blind / 3)
         data = self._observations(next(iter(model.noise_modules), None), True)
-        result = ExactModel(data, model.kernel, likelihood=GaussianNoise(None))
+        result = ExactModel(data, kernel, likelihood=GaussianNoise(None))
         result.settle(model.search, [])
         with torch.no_grad():
             result.process.conditioning()
@@ -198,8 +207,8 @@ def _search(problem: _Problem, fitted: dict[str, ExactModel]) -> None:
     y = (pooled.values.nan_to_num()[:, None] @ pooled.directions)[:, 0]
     y = y.where(pooled.directions.square().sum(1) > 1e-6, torch.nan)
     y = (y - y.nanmean(0))[:, y.isfinite().any(0)]
-    most = min(MAX_LINES, len(s) // 4)
-    if not most or not y.nan_to_num().any():
+    most = min(MAX_LINES, len(s) // 4 - 1)
+    if most < 1 or not y.nan_to_num().any():
         return
     frequencies, amplitudes = sinusoids(s, y, most, complex=False, alike=True)
     powers, best, misses = amplitudes.abs().square().mean(1), -torch.inf, 0

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..solvers.linalg import diagonal
 from .shots import LETTERS, Shots
 
 
@@ -16,13 +15,16 @@ class LocalObservables(NamedTuple):
     Attributes:
         s: the distinct points, (n, p), in the order in which they first occur.
         values: (n, q), NaN where no shot measured one of an observable's Pauli strings.
-        variances: (n, q), always positive.
-        covariance: (n, q, q), between estimates from the same shots, if it was asked for.
+        variances: (n, q), at least 3/4 of the variance at an expectation of zero. Weights in a fit
+            must not follow a value's own error, as the squares of `errors` do near ±1.
+        errors: (n, q), standard errors from each value's own shots. They are never zero.
+        covariance: (n, q, q), which has their squares on its diagonal, if it was asked for.
     """
 
     s: Tensor
     values: Tensor
     variances: Tensor
+    errors: Tensor
     covariance: Tensor | None
 
 
@@ -55,29 +57,40 @@ def estimate(
     bases = pad(torch.cat([shots.bases for shots, _ in parts]), (0, 1))
     signs = pad(torch.cat([_corrected_signs(shots) for shots, _ in parts]), (0, 1), value=1.0)
     counts = torch.cat([shots.counts for shots, _ in parts])
-    found = []
+    found, odds = [], 3.0 ** weights.double()
     for rows in point.argsort(stable=True).split(point.bincount(minlength=len(s)).tolist()):
-        matches = (bases[rows][:, sites] == wanted).all(2).double()
+        matches = ((bases[rows][:, sites] == wanted).all(2) & (weights > 0)).double()
         reads, count = signs[rows][:, sites].prod(2) * matches, counts[rows]
+        used = matched = count @ matches
+        power = (count @ reads.square() / matched).nan_to_num(1) * (weights > 0)
         if estimator == "shadow":
-            reads, matches = reads * 3.0 ** weights.double(), torch.ones_like(matches)
-        used = count @ matches
+            _require_uniform(matched, count.sum() / odds * (weights > 0), list(strings))
+            reads, matches, used, power = reads * odds, 1 + 0 * matches, count.sum(), power * odds
+        shares = count.sqrt()[:, None] / used.clamp_min(1)
         means = count @ reads / used.clamp_min(1)
-        influence = ((reads - means * matches) / used.clamp_min(1)) @ mixing * count.sqrt()[:, None]
-        # Shots that all agree leave no scatter. This is about what one dissenting shot would add.
-        size = 3.0 ** weights.double() if estimator == "shadow" else 1.0
-        floor = (weights > 0) * (2 * size / (used + 1)).square() @ mixing.square()
+        influence = ((reads - means * matches) * shares) @ mixing
         scatter = influence.square().sum(0)
-        second = scatter.maximum(floor)
-        if with_covariance:
-            second = influence.T @ influence + (second - scatter).diag()
+        # Shots that all agree leave no scatter. This is about what one dissenting shot would add.
+        own = scatter.maximum((2 * power / (used + 1)).square() @ mixing.square())
+        expected = power / used.clamp_min(1) - (reads * shares).square().sum(0)
+        steady = expected @ mixing.square()  # as if each string had its expected share of shots
+        bound = ((reads * shares) @ mixing).square().sum(0) + steady
+        bound = (scatter + steady).maximum(0.75 * bound)
         missing = ((used == 0) & (weights > 0)).double() @ mixing.abs() > 0
         values = (means.where(weights > 0, 1) @ mixing).masked_fill(missing, torch.nan)
-        found.append((values, second))
-    values, second = map(torch.stack, zip(*found, strict=True))
-    if with_covariance:
-        return LocalObservables(s, values, diagonal(second).clone(), second)
-    return LocalObservables(s, values, second, None)
+        second = influence.T @ influence + (own - scatter).diag() if with_covariance else own
+        found.append((values, bound.clamp_min(0), own.sqrt(), second))
+    values, variances, errors, second = map(torch.stack, zip(*found, strict=True))
+    return LocalObservables(s, values, variances, errors, second if with_covariance else None)
+
+
+def _require_uniform(matched: Tensor, expected: Tensor, strings: list[str]) -> None:
+    if (bad := (matched - expected).abs() > 7 * (expected.sqrt() + 1)).any():
+        t = int(bad.nonzero()[0])
+        raise ValueError(
+            f'estimator="shadow" needs uniformly random bases, but {matched[t]:.0f} shots at a '
+            f'point measured {strings[t]}, where {expected[t]:.0f} should. Use "matched".'
+        )
 
 
 def _corrected_signs(shots: Shots) -> Tensor:

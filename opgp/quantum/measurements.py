@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,12 +11,14 @@ from ..arrays import ArrayLike, as_covariance, as_indices, as_inputs, as_tensor,
 from ..observations import as_variances
 from .local import LocalObservables, estimate
 from .objects import (
+    TOLERANCE,
     BitOrder,
     as_array,
     as_observables,
     as_povm,
     as_state,
     declared_dims,
+    is_single,
     listed,
     pauli_sum,
 )
@@ -97,6 +100,7 @@ class Measurements:
         *,
         errors: ArrayLike | None = None,
         covariance: ArrayLike | None = None,
+        shots: ArrayLike | None = None,
         bit_order: BitOrder = "big",
         dims: Dims = None,
     ) -> "Measurements":
@@ -107,6 +111,8 @@ class Measurements:
                 of Qiskit, PennyLane or QuTiP.
             errors: standard errors, broadcast to `values`.
             covariance: (q, q) or (n, q, q), in place of `errors`, for values that share shots.
+            shots: in place of `errors`, for operators of eigenvalues ±1 that were each measured
+                apart. The errors then come from the fit, as for counts.
             bit_order: of plain Pauli strings.
             dims: the sizes of the subsystems, if the operators do not show them.
         """
@@ -121,11 +127,15 @@ class Measurements:
             )
         if table.isinf().any() or table.isnan().all():
             raise ValueError("values must be finite, with NaN for gaps, and not all gaps.")
-        if (errors is None) == (covariance is None):
-            raise ValueError("Pass either errors= or covariance=. For exact values, errors=0.")
-        if covariance is None:
-            effect = torch.arange(q).expand(table.shape)
-            readings = Readings.stated(effects, effect, table, _variances(errors, table))
+        if sum(option is not None for option in (errors, covariance, shots)) != 1:
+            raise ValueError("Pass errors= or covariance= or shots=. For exact values, errors=0.")
+        if shots is not None:
+            points = points.repeat_interleave(q, 0)
+            readings = _two_outcomes(space, effects, table, shots)
+        elif covariance is None:
+            effect, variances = torch.arange(q).expand(table.shape), _variances(errors, table)
+            _require_no_lone_zero(variances, table, "errors")
+            readings = Readings.stated(effects, effect, table, variances)
         else:
             readings = _decorrelated(effects, table, covariance)
         return cls(space, [_Part(points, readings)])
@@ -148,8 +158,9 @@ class Measurements:
             readout: a (K, K) confusion matrix, with P(read i | true j) at [i, j].
             dims: the sizes of the subsystems, if the effects do not show them.
         """
-        points = _points(s, counts=counts)
-        shared = listed(effects[0])[0] is effects[0] or getattr(effects, "ndim", 0) == 3
+        counts = np.asarray(counts) if getattr(counts, "ndim", 1) == 2 else list(counts)
+        points, effects = _points(s, counts=counts), list(effects)
+        shared = not effects or is_single(effects[0])
         povms = [effects] if shared else list(effects)
         if not shared:
             _points(s, effects=povms)
@@ -327,12 +338,39 @@ def _variances(errors: ArrayLike, table: Tensor) -> Tensor:
     return as_variances(deviations.square(), ~table.isnan(), shape, "errors").expand(table.shape)
 
 
+def _require_no_lone_zero(variances: Tensor, table: Tensor, name: str) -> None:
+    seen = ~table.isnan()
+    if (zero := (variances == 0) & seen).any() and ((variances > 0) & seen).any():
+        raise ValueError(
+            f"{name} makes values{first_index(zero)} exact, but not the others. Shots that all "
+            "agree are not exact: pass shots=, or use from_counts. If the value is known, add it "
+            "as Measurements of its own."
+        )
+
+
+def _two_outcomes(space: Space, effects: Tensor, table: Tensor, shots: ArrayLike) -> Readings:
+    """Each value as a row of its own, with the effects (I ± O) / 2."""
+    matrices = space.operators(effects) * space.size
+    if (bad := (matrices @ matrices - torch.eye(space.size)).abs().amax((1, 2)) > TOLERANCE).any():
+        raise ValueError(f"shots= needs eigenvalues ±1, which operators{first_index(bad)} lacks.")
+    counts = as_variances(shots, ~table.isnan(), tuple(table.shape[1:]), "shots").double()
+    counts = (counts[..., None] * torch.stack([1 + table, 1 - table], -1) / 2).nan_to_num()
+    halves = torch.stack([effects, -effects], 1).flatten(0, 1) / 2
+    halves[:, 0] += 0.5
+    index = torch.arange(counts.numel())
+    return Readings.counted(halves, index % len(halves), index // 2, counts.flatten())
+
+
 def _decorrelated(effects: Tensor, table: Tensor, covariance: ArrayLike) -> Readings:
     """Each row's values along the principal axes of its covariance."""
     (n, q), seen = table.shape, ~table.isnan()
-    blocks = as_covariance(_real(covariance, "covariance"), "covariance", batched=True)
+    blocks = _real(covariance, "covariance")
+    if blocks.shape == (n, q, q):
+        blocks = blocks.where(seen[:, :, None] & seen[:, None], 0)
+    blocks = as_covariance(blocks, "covariance", batched=True)
     if blocks.shape not in ((q, q), (n, q, q)):
         raise ValueError(f"covariance must have shape {(q, q)} or {(n, q, q)}, not {blocks.shape}.")
+    _require_no_lone_zero(blocks.diagonal(dim1=-2, dim2=-1), table, "covariance")
     # A gap gets a negative variance, which sets it apart from the axes that were measured.
     gaps = torch.diag_embed(~seen) * (1 + blocks.abs().max())
     variances, axes = torch.linalg.eigh(blocks * (seen[:, :, None] & seen[:, None]) - gaps)

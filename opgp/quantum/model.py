@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import product
+from numbers import Real
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from ..arrays import ArrayLike, as_inputs
 from ..fitting import Search
+from ..kernels.algebra import summands
 from ..models import ExactModel
 from ..posterior import matching_points
 from ..solvers import Report
@@ -55,6 +57,7 @@ class StateModel(nn.Module):
         self.space, self.regression, self.simulator = space, regression, simulator
         self.dispersion, self.search = dispersion, search
         self._scatter, self._spare = pooled.scatter, pooled.spare
+        self.blind = nn.Buffer(pooled.blind)
 
     @property
     def report(self) -> Report:
@@ -63,18 +66,26 @@ class StateModel(nn.Module):
 
     def predict(self, s: ArrayLike) -> States:
         """The states at the points s: (m,) or (m, p), or one number."""
-        points = as_inputs([s] if isinstance(s, float | int) else s, "s").detach()
+        points = as_inputs([s] if isinstance(s, Real) else s, "s").detach()
         regression = self.regression
         points = matching_points(points, regression.data.x, regression.kernel, "s")
         centres = simulated(self.simulator, self.space, points)
         with torch.no_grad():
             regression.process.conditioning()
-        return States(self.space, regression.process.snapshot(), points, centres, self.dispersion)
+        return States(
+            self.space, regression.process.snapshot(), points, centres, self.dispersion, self.blind
+        )
 
     def diagnose(self, level: float = 0.95) -> Diagnostics:
         """Held-out coverage, overdispersion and the directions never measured."""
         return diagnose(
-            self.space, self.regression, level, self.dispersion, self._scatter, self._spare
+            self.space,
+            self.regression,
+            self.blind,
+            level,
+            self.dispersion,
+            self._scatter,
+            self._spare,
         )
 
     @torch.no_grad()
@@ -99,6 +110,7 @@ class StateModel(nn.Module):
         qubits, states = len(self.space.dims), self.predict(s)
         if settings is None:
             settings = ["".join(letters) for letters in product("XYZ", repeat=qubits)]
+        settings = [settings] if isinstance(settings, str) else list(settings)
         if shots < 1 or not len(states) or not len(settings):
             raise ValueError("suggest needs at least one point, one setting and one shot.")
         law, confusion = states.coordinates, as_confusion(readout, 2, qubits)
@@ -125,9 +137,10 @@ class StateModel(nn.Module):
 
     def __str__(self) -> str:
         regression = self.regression
+        learned = summands(regression.kernel)[: -1 if len(self.blind) else None]
         with torch.no_grad():
             lines = [f"StateModel of {len(regression.data)} points, dims={self.space.dims}"]
-            lines += describe(regression.kernel)
+            lines += [line for part in learned for line in describe(part)]
             lines.append(f"Shot noise times {self.dispersion:.3g}")
             for module in regression.noise_modules:
                 lines += ["Drift between points, by Pauli weight", *indented(describe(module))]

@@ -5,6 +5,7 @@ three is imported.
 """
 
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any, Literal
 
 import numpy as np
@@ -33,29 +34,41 @@ def _library(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
 
 
+def is_single(value: Any) -> bool:
+    """Whether it is one operator, and not several."""
+    if isinstance(value, str | Mapping) or hasattr(value, "wires"):
+        return True
+    if _library(value) in ("qiskit", "qutip"):
+        return type(value).__name__ != "PauliList"
+    first = next(iter(value), None)
+    if isinstance(first, list | tuple):
+        return not first or isinstance(first[0], Number)
+    return isinstance(first, np.ndarray | Tensor) and first.ndim == 1
+
+
 def listed(values: Any) -> list[Any]:
-    """Several operators, or a single one, as a list."""
-    single = isinstance(values, str | Mapping) or (
-        _library(values) in ("qiskit", "qutip") and type(values).__name__ != "PauliList"
-    )
-    single = single or hasattr(values, "pauli_rep") or hasattr(values, "obs")
-    if not single and len(values) and not isinstance(values[0], str | Mapping):
-        single = (
-            isinstance(values[0], list | tuple | np.ndarray | Tensor) and np.ndim(values[0]) == 1
-        )
-    return [values] if single else list(values)
+    return [values] if is_single(values) else list(values)
+
+
+def _observable(value: Any, qubits: int, name: str) -> Any:
+    """PennyLane's operator, if `value` is the expectation of one."""
+    if _library(value) != "pennylane" or not hasattr(value, "wires"):
+        return value
+    if hasattr(value, "obs") and type(value).__name__ != "ExpectationMP":
+        raise TypeError(f"{name} is {value}; only operators and their expval are linear in ρ.")
+    if not set(value.wires) <= set(range(qubits)):
+        raise ValueError(f"{name} acts on wires {list(value.wires)}; use 0 to {qubits - 1}.")
+    return getattr(value, "obs", value)
 
 
 def pauli_sum(value: Any, qubits: int, name: str, bit_order: BitOrder) -> dict[str, float] | None:
     """Real coefficients by Pauli string, qubit 0 first. None if `value` is not such a sum."""
-    value = getattr(value, "obs", value)  # PennyLane's expval(...)
-    if _library(value) == "qiskit" and hasattr(value, "to_list"):
+    value = _observable(value, qubits, name)
+    if type(value).__name__ == "SparsePauliOp":
         pairs, bit_order = value.to_list(), "qiskit"
-    elif _library(value) == "qiskit" and hasattr(value, "to_label"):
+    elif _library(value) == "qiskit" and type(value).__name__ == "Pauli":
         pairs, bit_order = [(value.to_label().lstrip("-i"), (-1j) ** value.phase)], "qiskit"
     elif (words := getattr(value, "pauli_rep", None)) is not None:
-        if not set(words.wires) <= set(range(qubits)):
-            raise ValueError(f"{name} acts on wires {list(words.wires)}; use 0 to {qubits - 1}.")
         pairs = [("".join(word[q] for q in range(qubits)), c) for word, c in words.items()]
         bit_order = "big"
     elif isinstance(value, str | Mapping):
@@ -74,7 +87,8 @@ def pauli_sum(value: Any, qubits: int, name: str, bit_order: BitOrder) -> dict[s
             )
         string = qubit_0_first(string.upper(), bit_order)
         terms[string] = terms.get(string, 0) + complex(coefficient)
-    if not all(np.isfinite(c) and abs(c.imag) <= TOLERANCE * abs(c) for c in terms.values()):
+    limit = TOLERANCE * max(map(abs, terms.values()), default=0)
+    if not all(np.isfinite(c) and abs(c.imag) <= limit for c in terms.values()):
         raise ValueError(f"{name} is not Hermitian: its coefficients must be real and finite.")
     return {string: coefficient.real for string, coefficient in terms.items()}
 
@@ -90,6 +104,11 @@ def declared_dims(value: Any) -> tuple[int, ...] | None:
     if _library(value) == "qutip":
         return tuple(value.dims[value.isbra])
     if _library(value) == "qiskit":
+        if not hasattr(value, "__array__"):
+            raise TypeError(
+                f"Qiskit's {type(value).__name__} is not read; convert it to a Statevector, "
+                "DensityMatrix, Operator or SparsePauliOp."
+            )
         return tuple(value.output_dims() if hasattr(value, "output_dims") else value.dims())
     return None
 
@@ -105,8 +124,8 @@ def as_array(value: Any, name: str) -> Tensor:
     if _library(value) == "qutip":
         array = as_tensor((value.dag() if value.isbra else value).full(), name)
     elif _library(value) == "qiskit":
-        array = as_tensor(np.asarray(value), name)
-        array = reversed_factors(array, (declared_dims(value) or ())[::-1], array.ndim)
+        dims, array = declared_dims(value) or (), as_tensor(np.asarray(value), name)
+        array = reversed_factors(array, dims[::-1], array.ndim)
     else:
         array = as_tensor(value.toarray() if hasattr(value, "toarray") else value, name)
     require_finite(array, name, "it must be finite")

@@ -133,6 +133,13 @@ class Pooled(NamedTuple):
         freedom at 1 steady it."""
         return max(1.0, (self.scatter + 4) / (self.spare + 4))
 
+    @property
+    def blind(self) -> Tensor:
+        """(k, d): an orthonormal basis of the directions that were measured nowhere."""
+        flat = self.directions.flatten(0, 1)
+        seen, axes = torch.linalg.eigh(flat.T @ flat)
+        return axes[:, seen < 1e-9 * seen[-1]].T
+
     def exact(self, s: Tensor, factor: float, drift: Coupling | None) -> Observations:
         noise = factor * self.variances
         return Observations(

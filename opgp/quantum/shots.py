@@ -108,7 +108,7 @@ def as_setting(setting: Any, qubits: int, name: str, bit_order: BitOrder) -> lis
 def read_counts(
     settings: Sequence[str], counts: Sequence[Mapping], bit_order: BitOrder, readout: ArrayLike
 ) -> Shots:
-    qubits = len(settings[0])
+    qubits = len(str(settings[0]))
     bases, rows, strings, numbers = [], [], [], []
     for i, (setting, table) in enumerate(zip(settings, counts, strict=True)):
         bases.append(letters := as_setting(setting, qubits, f"settings[{i}]", bit_order))
@@ -125,7 +125,8 @@ def read_counts(
             if bits.strip("01") or len(bits) not in (qubits, measured) or len(widths) > 1:
                 raise ValueError(
                     f"counts[{i}] has the key {key!r}; for the setting {setting!r} its keys must "
-                    f"all be strings of {' or '.join(map(str, sorted({qubits, measured})))} bits."
+                    f"all be strings of {' or '.join(map(str, sorted({qubits, measured})))} bits. "
+                    "Drop any other classical registers, as Qiskit's marginal_counts does."
                 )
             count = count.item() if hasattr(count, "item") else count
             if not isinstance(count, int | float) or not count >= 0 or count % 1 != 0:

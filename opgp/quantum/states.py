@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Number
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -74,9 +74,15 @@ class States:
     """
 
     def __init__(
-        self, space: Space, process: GaussianProcess, s: Tensor, centres: Tensor, dispersion: float
+        self,
+        space: Space,
+        process: GaussianProcess,
+        s: Tensor,
+        centres: Tensor,
+        dispersion: float,
+        blind: Tensor,
     ) -> None:
-        self.space, self.s = space, s
+        self.space, self.s, self._blind = space, s, blind
         self._process, self._centres, self._dispersion = process, centres, dispersion
         self.coordinates = process.predict(s).shifted(centres, centres.shape[1:])
 
@@ -138,11 +144,12 @@ class States:
         self,
         function: Callable[[Tensor, slice], Tensor],
         limits: tuple[float, float],
-        physical: bool,
+        kind: Literal["linear", "unprojected", "physical"],
         count: int,
         generator: torch.Generator | None,
     ) -> Estimate:
         """`function` takes draws (points, count, d), made apart at each point."""
+        physical = kind == "physical"
         if count < 2:
             raise ValueError(f"count must be at least 2, not {count}.")
         mean, covariance, found = self.coordinates.mean, self.coordinates.point_covariance, []
@@ -150,16 +157,29 @@ class States:
             variances, axes = torch.linalg.eigh(covariance[rows])
             white = white_noise(len(axes), count, mean.shape[1], like=mean, generator=generator)
             draws = mean[rows, None] + (white * variances.clamp_min(0).sqrt()[:, None]) @ axes.mT
+            if kind != "linear" and len(self._blind):
+                draws = self._any_purity(draws, generator)
             draws = nearest(self.space, draws, covariance[rows], 1e-2) if physical else draws
             found.append(function(draws, rows))
         at_state = function(self._nearest[:, None], slice(None))[:, 0] if physical else None
         return Estimate(torch.cat(found).T, *limits, at_state)
 
+    def _any_purity(self, draws: Tensor, generator: torch.Generator | None) -> Tensor:
+        """Resizes the part that was never measured, so that the purity is anything it may be."""
+        unknown = draws @ self._blind.T @ self._blind
+        room = (self.space.size - 1 - (draws - unknown).square().sum(-1, True)).clamp_min(0)
+        share = torch.special.ndtr(white_noise(*room.shape, like=room, generator=generator))
+        return draws + ((share * room).sqrt() / unknown.norm(dim=-1, keepdim=True) - 1) * unknown
+
     def purity(self, *, count: int = 2000, generator: torch.Generator | None = None) -> Estimate:
         """tr ρ², from draws that are not projected."""
         size = self.space.size
         return self._estimate(
-            lambda f, _: (1 + f.square().sum(-1)) / size, (1 / size, 1.0), False, count, generator
+            lambda f, _: (1 + f.square().sum(-1)) / size,
+            (1 / size, 1.0),
+            "unprojected",
+            count,
+            generator,
         )
 
     def entropy(self, *, count: int = 400, generator: torch.Generator | None = None) -> Estimate:
@@ -169,7 +189,7 @@ class States:
             spectrum = torch.linalg.eigvalsh(self.space.states(draws)).clamp_min(0)
             return torch.special.entr(spectrum).sum(-1) / math.log(2)
 
-        return self._estimate(bits, (0.0, math.log2(self.space.size)), True, count, generator)
+        return self._estimate(bits, (0.0, math.log2(self.space.size)), "physical", count, generator)
 
     def fidelity(
         self, target: Any, *, count: int | None = None, generator: torch.Generator | None = None
@@ -196,7 +216,9 @@ class States:
             return torch.linalg.eigvalsh(inner).clamp_min(0).sqrt().sum(-1).square()
 
         count = (2000 if pure else 400) if count is None else count
-        return self._estimate(overlap, (0.0, 1.0), not pure, count, generator)
+        return self._estimate(
+            overlap, (0.0, 1.0), "linear" if pure else "physical", count, generator
+        )
 
     def _targets(self, target: Any) -> Tensor:
         size, m = self.space.size, len(self)

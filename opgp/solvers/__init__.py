@@ -1,7 +1,9 @@
-"""Exact solvers. `solver=None` picks the cheapest; an object from here asks for one."""
+"""Solvers. `solver=None` picks the cheapest exact one; an object from here asks for one."""
 
+from .approximate import Inducing, Iterative
 from .choice import Plan, Solver
 from .inverse import Report
+from .krylov import NotConverged
 from .linalg import NotPositiveDefinite
 
 __all__ = [
@@ -9,11 +11,15 @@ __all__ = [
     "Dense",
     "Eigen",
     "Independent",
+    "Inducing",
+    "Iterative",
     "LowRankMixing",
+    "NotConverged",
     "NotPositiveDefinite",
     "PerOutput",
     "Report",
     "Solver",
+    "StateSpace",
     "Woodbury",
 ]
 
@@ -53,6 +59,13 @@ class LowRankMixing(Solver):
     """A projection of the data onto the joint range of low-rank couplings."""
 
     step = "low-rank mixing"
+
+
+class StateSpace(Solver):
+    """A Kalman filter and smoother, for one input column and sums of separable Matérn terms."""
+
+    def accepts(self, plan: Plan) -> bool:
+        return plan.steps[0].startswith("state space")
 
 
 class Woodbury(Solver):

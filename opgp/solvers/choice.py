@@ -13,13 +13,14 @@ from typing import ClassVar
 import torch
 
 from .banded import KernelBand, band_width
-from .decoupled import KernelEigen, OutputCholesky, decoupling_basis
+from .decoupled import Basis, KernelEigen, OutputCholesky, decoupling_basis
 from .dense import DenseCholesky
 from .downdates import EigenGaps, Gaps, Woodbury
 from .factorization import Factorization, NoiseAlone
 from .independent import IndependentOutputs, have_diagonal_couplings, is_diagonal
 from .linalg import NotPositiveDefinite
-from .memory import fits, require_memory
+from .markov import MarkovTerm
+from .memory import AT_SCALE, fits, require_memory
 from .projections import (
     Collapsed,
     LatentProjection,
@@ -28,6 +29,7 @@ from .projections import (
     Replicates,
     signal_range,
 )
+from .state_space import KalmanSmoother
 from .system import System
 from .tensor import TensorEigen
 from .terms import FactoredTerm, common_dtype
@@ -75,6 +77,8 @@ def _weight(dtype: torch.dtype) -> int:
 
 def _obstacle(system: System) -> str | None:
     """Why the system is not a sum of Kronecker products on a grid, if it is not."""
+    if system.is_markov:
+        return "x is one column and the kernel a sum of Matérn terms"
     if system.is_isotropic:
         return "the coupling is a tensor product and the noise isotropic"
     if len(system.separable_terms) < len(system.terms):
@@ -91,6 +95,9 @@ def _obstacle(system: System) -> str | None:
 def plans(system: System) -> Iterator[Plan]:
     """Every exact way to factor the system."""
     size, weight = system.size, _weight(system.dtype)
+    if system.is_markov:
+        yield from _state_space_plans(system)
+        return
     if system.is_isotropic:
         sides = [len(tensor) for tensor in system.terms[0].tensors]
         flops = weight * sum(11.0 * side**3 + 10 * size * side for side in sides)
@@ -115,6 +122,23 @@ def plans(system: System) -> Iterator[Plan]:
     if _obstacle(system) is None:
         with suppress(NotPositiveDefinite):
             yield from _grid_plans(system) if system.observed is None else _gap_plans(system)
+
+
+def _state_space_plans(system: System) -> Iterator[Plan]:
+    (n, q), d = system.shape, system.grid[1]
+    filters = sum(term.order for term in system.terms if isinstance(term, MarkovTerm))
+    options: list[tuple[str, int, int, Basis | None]] = [("state space", 1, filters * d, None)]
+    if d > 1 and system.directions is None and system.observed is None and len(system.noise) == 1:
+        with suppress(NotPositiveDefinite):
+            if (basis := decoupling_basis(system)) is not None:
+                options.append(("state space per output", d, filters, basis))
+    for name, chains, size, basis in options:
+        rows = q // chains
+        each = 150 * (size + rows) ** 3 + 3000 * size**2 + 100_000 * (size > 2) + 20_000
+        weight = _weight(system.dtype) if basis is None else 1
+        flops = weight * n * chains * each + 70 * _CALL * n.bit_length()
+        numbers = n * chains * (6 * size**2 + 4 * size * rows + 4 * rows**2 + 30 * filters)
+        yield Plan((name,), flops, numbers, partial(KalmanSmoother, system, basis))
 
 
 def _grid_plans(system: System) -> Iterator[Plan]:
@@ -185,6 +209,11 @@ def _collapsed_plans(system: System) -> Iterator[Plan]:
         yield plan.wrap("pooled points", partial(Collapsed, statistics), flops, numbers)
 
 
+def cheapest(system: System) -> float:
+    """The least cost of any plan."""
+    return min(plan.flops for plan in plans(system))
+
+
 def choose(system: System, solver: Solver | None = None) -> tuple[Plan, str]:
     """The cheapest plan that fits in memory, and why it was chosen.
 
@@ -214,13 +243,13 @@ def choose(system: System, solver: Solver | None = None) -> tuple[Plan, str]:
             plan.numbers * size + held,
             device,
             f"Exact inference on the {system.size:,} values of y at {system.grid[0]:,} points of x",
-            ("Pass solver=None. " if solver else "No solver= needs less. ")
+            ("Pass solver=None. " if solver else "")
             + (
                 f"It has to be dense because {structure}. "
                 if plan.steps[-1] == "dense" and not solver
                 else ""
             )
-            + "Use fewer points, or a kernels.Factored kernel, whose cost is linear in them.",
+            + AT_SCALE,
         )
     if solver is not None:
         return plan, f"solver={solver} was asked for"

@@ -49,9 +49,10 @@ def decoupling_basis(system: System) -> Basis | None:
     It whitens the covariance at a point, signal and noise together, so that either may be
     singular and the rounding error is that of forming C itself.
     """
-    terms, noise = system.separable_terms, system.noise[0]
-    levels = [diagonal(term.kernel).real.mean().abs().item() or 1.0 for term in terms]
-    couplings = [level * term.coupling for level, term in zip(levels, terms, strict=True)]
+    terms, noise = system.terms, system.noise[0]
+    levels = [diagonal(t.kernel).real.mean().abs().item() or 1.0 for t in system.separable_terms]
+    levels = levels or [1.0] * len(terms)  # Markov terms
+    couplings = [level * term.tensors[-1] for level, term in zip(levels, terms, strict=True)]
     factor = cholesky(total([noise, *couplings]))
     whiten = half_solve(factor, identity(len(noise), factor))
     if len(terms) == 1:

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .linalg import cholesky, factor_logdet, identity, mm, on_rows
+from .linalg import cholesky, factor_logdet, half_solve, identity, mm, on_rows
 from .system import System
 from .terms import FactoredTerm, Terms
 
@@ -58,20 +58,29 @@ class Factorization(ABC):
         return n * q * cross[0].shape[1]
 
 
+def _noise_factor(system: System) -> tuple[Tensor, Tensor]:
+    """The Cholesky factors of the blocks of N, with the identity at gaps, and log det N."""
+    (n, q), noise = system.shape, system.noise
+    if system.observed is not None:
+        both = system.observed[:, :, None] & system.observed[:, None, :]
+        noise = torch.where(both, noise, identity(q, noise))
+    factor = cholesky(noise)
+    return factor, factor_logdet(factor) * (n / len(factor))
+
+
+def whitener(system: System) -> tuple[Tensor, Tensor]:
+    """Blocks W with W N W* = I on the observed values and zero at gaps, and log det N."""
+    factor, logdet = _noise_factor(system)
+    return system.mask(half_solve(factor, identity(factor.shape[-1], factor))), logdet
+
+
 class NoiseAlone(Factorization):
     """The block diagonal N by itself, as if G were zero. The low-rank solvers start from it."""
 
     def __init__(self, system: System) -> None:
         self.system = system
-        n, q = system.shape
-        noise, both = system.noise, None
-        if system.observed is not None:
-            both = system.observed[:, :, None] & system.observed[:, None, :]
-            noise = torch.where(both, noise, identity(q, noise))
-        factor = cholesky(noise)
-        self.logdet = factor_logdet(factor) * (n / len(factor))
-        inverse = torch.cholesky_inverse(factor)
-        self.inverse = inverse if both is None else inverse * both
+        factor, self.logdet = _noise_factor(system)
+        self.inverse = system.mask(torch.cholesky_inverse(factor))
 
     def solve(self, rhs: Tensor) -> Tensor:
         return on_rows(self.inverse, rhs)

@@ -4,6 +4,7 @@ Gradients come from differentiating the equations, never the decomposition:
 d log det C = <C⁻¹, dC> and d(C⁻¹) = -C⁻¹ dC C⁻¹.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,9 +15,11 @@ from torch.autograd.function import once_differentiable
 
 from .choice import Solver, choose
 from .factorization import Extent, Factorization
-from .linalg import NotPositiveDefinite, jitters, mm
+from .linalg import NotPositiveDefinite, jitters, mm, slices
 from .system import System
 from .terms import Terms, flatten, rebuild, tensors_of
+
+_CHUNK = 2**23  # numbers in the columns that a backward pass solves for at once
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,9 @@ class Report:
         reason: why it was chosen.
         flops: the estimated cost of a density with its gradient.
         jitter: the fraction of each output's variance added to make the covariance invertible.
-        is_bound: whether the log density is only a bound. It is exact for every solver here.
+        is_bound: whether the log density is only a lower bound.
+        residual: of an iterative solve, relative to y, in units of the noise.
+        standard_error: of an estimated log density, in nats.
     """
 
     solver: str
@@ -36,9 +41,20 @@ class Report:
     flops: float
     jitter: float = 0.0
     is_bound: bool = False
+    residual: float | None = None
+    standard_error: float | None = None
 
     def __str__(self) -> str:
         jitter = f" Relative jitter {self.jitter:g} was needed." if self.jitter else ""
+        if self.is_bound:
+            return (
+                f"Approximate, by {self.solver}: {self.reason}. The log density is a lower bound."
+            )
+        if self.residual is not None:
+            return (
+                f"Approximate, by {self.solver}: {self.reason}. The residual is {self.residual:.1e}"
+                f", and the log density has a standard error of {self.standard_error:.2g}."
+            )
         return f"Exact, by {self.solver}: {self.reason}.{jitter}"
 
 
@@ -171,24 +187,32 @@ class _Explain(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        system = ctx.factorization.system
+        system, (m, e, _, _) = ctx.factorization.system, ctx.cross[0].shape
         leaves = [tensor.detach().requires_grad_() for tensor in tensors_of(ctx.cross)]
-        with torch.enable_grad():
-            columns = system.columns(rebuild(map(type, ctx.cross), leaves))
-        solved = ctx.factorization.solve(columns.detach())
-        flat = solved.flatten(0, 1)
-        if ctx.extent == "variance":
-            weighted = flat * upstream.flatten()
-        elif ctx.extent == "point":
-            by_point = flat.unflatten(1, upstream.shape[:2]).transpose(0, 1)
-            weighted = mm(by_point, (upstream + upstream.mH) / 2).transpose(0, 1)
-        else:
-            weighted = mm(flat, (flatten(upstream) + flatten(upstream).mH) / 2)
-        weighted = weighted.reshape(solved.shape)
-        pull = 2 * (weighted if columns.is_complex() else weighted.real)
-        gradient: list[Tensor | None] = list(torch.autograd.grad(columns, leaves, pull))
-        if any(ctx.needs_input_grad[3 + len(leaves) :]):
-            gradient += system.outer_gradient(-weighted, solved)
-        else:
-            gradient += [None] * len(system.tensors)
-        return None, None, None, *_conform(ctx, gradient)
+        cross, sums = rebuild(map(type, ctx.cross), leaves), None
+        step = m if ctx.extent == "joint" else _CHUNK // (math.prod(system.shape) * e)
+        for rows in slices(m, step):
+            with torch.enable_grad():
+                columns = system.columns(tuple(term.select(rows, slice(None)) for term in cross))
+            solved = ctx.factorization.solve(columns.detach())
+            weighted = _weighted(solved, upstream[rows], ctx.extent)
+            pull = 2 * (weighted if columns.is_complex() else weighted.real)
+            parts = list(torch.autograd.grad(columns, leaves, pull))
+            if any(ctx.needs_input_grad[3 + len(leaves) :]):
+                parts += system.outer_gradient(-weighted, solved)
+            sums = parts if sums is None else list(map(torch.add, sums, parts))
+        assert sums is not None
+        return None, None, None, *_conform(ctx, [*sums, *[None] * (len(ctx.layouts) - len(sums))])
+
+
+def _weighted(solved: Tensor, upstream: Tensor, extent: Extent) -> Tensor:
+    """Z G."""
+    flat = solved.flatten(0, 1)
+    if extent == "variance":
+        weighted = flat * upstream.flatten()
+    elif extent == "point":
+        by_point = flat.unflatten(1, upstream.shape[:2]).transpose(0, 1)
+        weighted = mm(by_point, (upstream + upstream.mH) / 2).transpose(0, 1)
+    else:
+        weighted = mm(flat, (flatten(upstream) + flatten(upstream).mH) / 2)
+    return weighted.reshape(solved.shape)

@@ -7,9 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .linalg import diagonal, mm, on_rows, squared_modulus, sum_rows
+from .linalg import diagonal, mm, on_rows, semidefinite_root, squared_modulus, sum_rows
+from .markov import MarkovTerm
 from .terms import (
     Entries,
+    Noise,
     SeparableTerm,
     Terms,
     common_dtype,
@@ -70,6 +72,10 @@ class System:
         return [term for term in self.terms if isinstance(term, SeparableTerm)]
 
     @property
+    def is_markov(self) -> bool:
+        return isinstance(self.terms[0], MarkovTerm)
+
+    @property
     def is_isotropic(self) -> bool:
         return self.noise.shape[-1] < self.shape[1]
 
@@ -91,6 +97,11 @@ class System:
         """A* applied to vectors; the result is on the grid."""
         values = vectors if self.directions is None else mm(self.directions.mH, vectors)
         return values if self.points is None else sum_rows(values, self.points, self.grid[0])
+
+    def simulate(self, values: Tensor, noise: Noise) -> Tensor:
+        """Draws of the observations, given those of the process on the grid."""
+        errors = on_rows(semidefinite_root(self.noise), noise(*self.shape))
+        return self.observe(values) + self.mask(errors)
 
     def signal(self, vectors: Tensor) -> Tensor:
         """A G A* applied to vectors."""

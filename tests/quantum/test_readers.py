@@ -140,6 +140,13 @@ def test_strings_in_qiskits_order(exact):
     assert exact.expect(Pauli("-IZ")).mean == -exact.expect("ZI").mean
 
 
+def test_only_expectations_are_read(exact):
+    assert exact.expect(qml.expval(qml.Z(0))).mean == exact.expect("ZI").mean
+    for operator in qml.var(qml.Z(0)), qml.probs(op=qml.Z(0)), qml.Z(5), qiskit_circuit():
+        with pytest.raises((TypeError, ValueError), match=r"expval|wires|convert"):
+            exact.expect(operator)
+
+
 def test_exports(exact):
     assert np.allclose(exact.to_qiskit()[0].data, DensityMatrix(qiskit_circuit()).data, atol=1e-4)
     assert qutip.expect(pauli("ZI"), exact.to_qutip()[0]) == pytest.approx(np.cos(2.4), abs=1e-4)

@@ -3,6 +3,7 @@
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
 import qutip
 import torch
@@ -280,4 +281,48 @@ def test_local_observables_have_the_stated_covariance(estimator):
     operators = ["ZI", "IZ", {"ZI": 1, "XX": 0.5, "II": 2}]
     found = data.local_observables(operators, estimator=estimator, covariance=True)
     assert_draws(found.values, torch.tensor([0.4, 0.4, 2.4]), found.covariance.mean(0))
-    assert_close(data.local_observables(operators, estimator=estimator).variances, found.variances)
+    assert_close(found.errors.square(), found.covariance.diagonal(dim1=1, dim2=2))
+    assert (found.variances.mean(0) > 0.9 * found.values.var(0)).all()
+    weights = 1 / found.variances[:, 0]  # a fit's weights must not follow the errors
+    assert abs(weights @ found.values[:, 0] / weights.sum() - 0.4) < 0.004
+
+
+def test_what_was_never_measured_is_unknown():
+    data = Measurements.from_counts(range(10), "Z", [{"0": 500, "1": 500}] * 10, bit_order="big")
+    states = fit_states(data).predict([5])
+    for law, low, high in [
+        (states.expect("X"), -1, 1),
+        (states.purity(), 0.53, 0.97),
+        (states.fidelity([0.5**0.5] * 2), 0.01, 0.99),
+        (states.entropy(), 0.2, 0.95),
+    ]:
+        lower, upper = law.interval()
+        assert lower <= low and upper >= high
+    assert states.expect("Z").stddev < 0.02
+    with pytest.raises(ValueError, match="uniformly random"):
+        data.local_observables("Z", estimator="shadow")
+
+
+def test_values_with_shots_are_counts():
+    t, rng = np.linspace(0, 3, 7), np.random.default_rng(0)
+    ups = rng.binomial(10, (1 + np.cos(t)) / 2)
+    counted = Measurements.from_counts(
+        t, "Z", [{"0": k, "1": 10 - k} for k in ups], bit_order="big"
+    )
+    stated = Measurements.from_expectations(t, "Z", ups / 5 - 1, shots=10)
+    assert_close(
+        *(fit_states(data).predict(t).expect("Z").stddev for data in (counted, stated)), 1e-4
+    )
+    with pytest.raises(ValueError, match=r"values\[0, 0\] exact.*shots="):
+        Measurements.from_expectations(t, "Z", ups / 5 - 1, errors=np.sqrt(ups * (10 - ups) / 250))
+
+
+def test_pandas_columns_are_taken_by_position(system):
+    settings = pd.Series(["XX", "ZY", "YZ"], index=[7, 0, 1])
+    assert system[0].suggest([1.0], settings)[:3] == system[0].suggest([1.0], list(settings))[:3]
+    assert_close(system[1].expect(settings).mean, system[1].expect(list(settings)).mean)
+    effects = pd.Series([np.diag([1.0, 0]), np.diag([0, 1.0])], index=[3, 4])
+    data = Measurements.from_povm(
+        [0, 1, 2], effects, pd.DataFrame({"up": [9] * 3, "down": [1] * 3})
+    )
+    assert data.readings()[0].values.tolist() == [0.9, 0.1] * 3

@@ -1,0 +1,15 @@
+"""Densities and conditioning, by whichever method the solver stands for."""
+
+from ..solvers import Inducing, Iterative, Solver
+from .base import Conditioning
+from .exact import Exact, exactly
+from .inducing import Variational
+from .iterative import MatrixFree
+
+__all__ = ["Conditioning", "Exact", "exactly", "method"]
+
+
+def method(solver: Solver | None) -> type[Conditioning]:
+    if isinstance(solver, Inducing):
+        return Variational
+    return MatrixFree if isinstance(solver, Iterative) else Exact
