@@ -1,5 +1,8 @@
 """Ocean drifters and a magnetic field: python -m experiments.fields --data DIR."""
 
+import resource
+import time
+
 import numpy as np
 import pandas as pd
 import torch
@@ -96,8 +99,27 @@ def magnetic_field(folder, out):
     save(axes, out / "magnetic_field.png")
 
 
+def every_reading(folder):
+    """Inducing points on all of runs 1 to 4, beside an exact fit to every 25th reading."""
+    table = pd.read_csv(folder / "magnetic_field" / "invensense.csv").assign(z_m=0.0)
+    x, y = table[["x_m", "y_m", "z_m"]].to_numpy(), table[["bx", "by", "bz"]].to_numpy()
+    train = (table["run"] < 5).to_numpy()
+    for step, solver in (1, opgp.solvers.Inducing()), (25, None):
+        started, kernel = time.perf_counter(), kernels.CurlFree(MaternKernel())
+        model = opgp.fit(x[train][::step], y[train][::step], kernel=kernel, solver=solver)
+        seconds, law = time.perf_counter() - started, model.predict(x[~train], noisy=True)
+        covered = np.mean(np.abs(law.mean.numpy() - y[~train]) < 1.96 * law.stddev.numpy())
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(
+            f"{len(model.data)} readings: RMSE {rmse(law, y[~train]):.3f}, coverage {covered:.3f}, "
+            f"{seconds:.0f} s, {model.search.steps} steps, {peak:.2f} GB so far. {model.report}",
+            flush=True,
+        )
+
+
 def main():
     given = options(__doc__, data=True)
+    every_reading(given.data)
     magnetic_field(given.data, given.out)
     drifters(given.data)
 

@@ -35,7 +35,8 @@ class Problem:
         return self._random(0, self.n, P) if count is None else self._random(1, count, P)
 
     def targets(self):
-        y = (self.points() @ (3 * self._random(2, P, self.d, kind=torch.randn))).sin()
+        x = self.points()
+        y = (x @ (3 * self._random(2, x.shape[1], self.d, kind=torch.randn))).sin()
         y = y + 0.3 * self._random(3, self.n, self.d, kind=torch.randn)
         return y.masked_fill(self._random(4, self.n, self.d) < self.missing, torch.nan)
 

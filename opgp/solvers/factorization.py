@@ -43,6 +43,16 @@ class Factorization(ABC):
     def inverse_blocks(self) -> Tensor:
         """The diagonal blocks of C⁻¹, (n, q, q)."""
 
+    def density_gradient(
+        self, rhs: Tensor, solution: Tensor, weights: Tensor, logdet: float
+    ) -> list[Tensor]:
+        """That of Σ_k weights[k] · y_k* C⁻¹ y_k + logdet · log det C, given `solve(rhs)`."""
+        gradient = self.system.outer_gradient(-solution * weights, solution)
+        for i, part in enumerate(self.logdet_gradient() if logdet else ()):
+            dtype = torch.promote_types(gradient[i].dtype, part.dtype)
+            gradient[i] = gradient[i].to(dtype).add_(part, alpha=logdet)
+        return gradient
+
     def explain(self, cross: Terms, extent: Extent) -> Tensor:
         """cross A* C⁻¹ A cross*: the covariance of new values that the observations explain."""
         m, e, _, _ = cross[0].shape

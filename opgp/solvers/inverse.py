@@ -157,19 +157,16 @@ class _QuadraticLogdet(torch.autograd.Function):
         ctx: Any, factorization: Factorization, rhs: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
         _remember(ctx, factorization, rhs, *tensors)
-        ctx.solution = factorization.solve(rhs)
+        ctx.rhs, ctx.solution = rhs.detach(), factorization.solve(rhs)
         return (rhs.conj() * ctx.solution).real.sum((0, 1)), factorization.logdet.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, quadratic: Tensor, logdet: Tensor) -> tuple[Tensor | None, ...]:
-        weighted = ctx.solution * quadratic
-        gradient = ctx.factorization.system.outer_gradient(-weighted, ctx.solution)
-        if weight := logdet.item():
-            for i, part in enumerate(ctx.factorization.logdet_gradient()):
-                dtype = torch.promote_types(gradient[i].dtype, part.dtype)
-                gradient[i] = gradient[i].to(dtype).add_(part, alpha=weight)
-        return None, *_conform(ctx, [2 * weighted, *gradient])
+        gradient = ctx.factorization.density_gradient(
+            ctx.rhs, ctx.solution, quadratic, logdet.item()
+        )
+        return None, *_conform(ctx, [2 * quadratic * ctx.solution, *gradient])
 
 
 class _Explain(torch.autograd.Function):

@@ -42,7 +42,7 @@ class Stretch:
     def __init__(
         self, a: Tensor, q: Tensor, h: Tensor, r: Tensor, start: Tensor, floor: Tensor
     ) -> None:
-        self.h, self.ahead = h, product(h, a)
+        self.a, self.h, self.ahead = a, h, product(h, a)
         seen = product(h, q)
         precision = _inverse(product(seen, h.mH) + r, floor)[0]
         gain = product(seen.mH, precision)
@@ -58,16 +58,17 @@ class Stretch:
         self.gain = product(seen.mH, self.precision)
         self.loop = a - product(self.gain, self.ahead)
 
-    def forward(self, y: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-        """The innovations times their precisions, and the last filtered mean."""
+    def forward(self, y: Tensor, mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The innovations times their precisions; the filtered means before each step; the last."""
         means = vector_scan(self.loop, product(self.gain, y), mean)
-        innovations = y - product(self.ahead, shifted(mean, means))
-        return product(self.precision, innovations), means[-1]
+        before = shifted(mean, means)
+        return product(self.precision, y - product(self.ahead, before)), before, means[-1]
 
-    def backward(self, weighted: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
-        """C⁻¹ y, given the `pull` of later values on the last state; and the pull passed on."""
+    def backward(self, weighted: Tensor, pull: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """C⁻¹ y; the pull of later values on each state, the last being `pull`; that passed on."""
         pulls = vector_scan(self.loop.mH, product(self.ahead.mH, weighted), pull, reverse=True)
-        return weighted - product(self.gain.mH, _later(pulls, pull)), pulls[0]
+        later = _later(pulls, pull)
+        return weighted - product(self.gain.mH, later), later, pulls[0]
 
     def adjoint(self, curvature: Tensor) -> tuple[Adjoint, Tensor]:
         """The same for the covariance of the pull."""

@@ -12,7 +12,16 @@ from ..arrays import correlation, deviations
 from .decoupled import Basis
 from .factorization import Extent, Factorization
 from .kalman import Adjoint, Stretch
-from .linalg import diagonal, generalised_inverse, identity, mm, on_outputs, slices, sum_rows
+from .linalg import (
+    diagonal,
+    generalised_inverse,
+    identity,
+    mm,
+    on_outputs,
+    sandwich,
+    slices,
+    sum_rows,
+)
 from .markov import SEGMENT, MarkovTerm, in_order
 from .scans import around, arranged, empty, product
 from .system import System
@@ -50,11 +59,14 @@ class KalmanSmoother(Factorization):
 
         self.pieces = list(slices(len(times), max(SEGMENT // (self.chains * self.size**2), 256)))
         self.stretches: list[Stretch] = []
+        self.added: list[list[Tensor]] = []  # each term's scalar Q
         start = self.stationary
         for rows in self.pieces:
             h, r = self._observation(self.order[rows])
             floor = torch.finfo(times.dtype).eps * diagonal(around(h, self.stationary)).real
-            self.stretches.append(Stretch(*self._dynamics(self.gaps[rows]), h, r, start, floor))
+            self.added.append([t.innovations(t.steps(self.gaps[rows])) for t in self.terms])
+            a, q = self._transitions(self.gaps[rows]), self._joined(self.added[-1], self.shapes)
+            self.stretches.append(Stretch(a, q, h, r, start, floor))
             start = self.stretches[-1].filtered[-1]
         self.logdet = total(stretch.logdet for stretch in self.stretches)
         self.logdet = self.logdet + (0 if basis is None else len(times) * basis.logdet)
@@ -80,13 +92,9 @@ class KalmanSmoother(Factorization):
             result[..., block.stop - self.width : block.stop] = matrix
         return result
 
-    def _dynamics(self, gaps: Tensor) -> tuple[Tensor, Tensor]:
-        pairs = [(term, term.steps(gaps)) for term in self.terms]
+    def _transitions(self, gaps: Tensor) -> Tensor:
         units = identity(self.width, self.shapes).expand(self.shapes.shape)
-        return (
-            self._joined([term.transitions(steps) for term, steps in pairs], units),
-            self._joined([term.innovations(steps) for term, steps in pairs], self.shapes),
-        )
+        return self._joined([term.transitions(term.steps(gaps)) for term in self.terms], units)
 
     def _observation(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """H and R for those rows. A gap observes nothing, with unit noise."""
@@ -105,19 +113,29 @@ class KalmanSmoother(Factorization):
         values = torch.cat(parts)
         return values.new_empty(values.shape).index_copy_(0, self.order, values)
 
-    def solve(self, rhs: Tensor) -> Tensor:
-        rhs = self.system.mask(rhs)
-        y = rhs[:, None] if self.basis is None else on_outputs(self.basis.matrix, rhs)[:, :, None]
-        y = y.to(torch.promote_types(y.dtype, self.shapes.dtype))
-        mean = pull = y.new_zeros(self.chains, self.size, y.shape[-1])
-        parts = []
+    def _sweeps(self, rhs: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """From the last stretch to the first: C⁻¹ rhs, the filtered means before each step, and
+        the pull of later values on each state."""
+        rhs = self.system.mask(rhs).to(torch.promote_types(rhs.dtype, self.shapes.dtype))
+        mean = pull = rhs.new_zeros(self.chains, self.size, rhs.shape[-1])
+        passed = []
         for rows, stretch in zip(self.pieces, self.stretches, strict=True):
-            weighted, mean = stretch.forward(arranged(y[self.order[rows]]), mean)
-            parts.append(weighted)
-        for i, stretch in reversed(list(enumerate(self.stretches))):
-            parts[i], pull = stretch.backward(parts[i], pull)
-        solution = self._unsorted(parts).flatten(1, 2)
-        return solution if self.basis is None else on_outputs(self.basis.matrix.mH, solution)
+            y = rhs[self.order[rows]]
+            y = y[:, None] if self.basis is None else on_outputs(self.basis.matrix, y)[:, :, None]
+            weighted, means, mean = stretch.forward(arranged(y), mean)
+            passed.append((weighted, means))
+        for stretch in self.stretches[::-1]:
+            weighted, means = passed.pop()
+            solution, later, pull = stretch.backward(weighted, pull)
+            yield solution, means, later
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        solution = rhs.new_empty(rhs.shape, dtype=torch.promote_types(rhs.dtype, self.system.dtype))
+        for rows, (part, _, _) in zip(self.pieces[::-1], self._sweeps(rhs), strict=True):
+            part = part.flatten(1, 2)
+            part = part if self.basis is None else on_outputs(self.basis.matrix.mH, part)
+            solution[self.order[rows]] = part.to(solution.dtype)
+        return solution
 
     def _adjoints(self) -> Iterator[tuple[slice, Stretch, Adjoint]]:
         """From the last stretch to the first."""
@@ -137,31 +155,65 @@ class KalmanSmoother(Factorization):
         return self._noise_blocks([adjoint.noise for _, _, adjoint in self._adjoints()])
 
     def logdet_gradient(self) -> list[Tensor]:
-        """With N the gradient in Q, a step's length gets 2 Re tr(N F (P - Π)), where F = shift - I
-        drives the filters and P is the predicted covariance."""
+        nothing = self.gaps.new_zeros(*self.system.shape, 1)
+        return self.density_gradient(nothing, nothing, nothing[0, 0], 1.0)
+
+    def density_gradient(
+        self, rhs: Tensor, solution: Tensor, weights: Tensor, logdet: float
+    ) -> list[Tensor]:
+        """With r the pull on a predicted state, whose mean is m and covariance P, Q gets
+        G = N - r r*, and the step's length 2 Re tr(F ((P - Π) G - m r*)). F = shift - I drives the
+        filters. The outputs' matrices get their share of r r* across chains too."""
+        system, width = self.system, self.width
         slopes = self.gaps.new_zeros(len(self.terms), len(self.gaps))
-        couplings, noises = torch.zeros_like(self.shapes), []
-        for rows, stretch, adjoint in self._adjoints():
-            noises.append(adjoint.noise)
-            change = stretch.predicted - self.stationary
-            for t, (term, block) in enumerate(zip(self.terms, self.blocks, strict=True)):
-                added = term.innovations(term.steps(self.gaps[rows]))[:, None, :, None, :, None]
-                couplings[t] += (self._block(adjoint.state, block) * added).sum((0, 2, 4))
-                own, driven = change[..., block, :], -change[..., block, :]
-                driven[..., self.width :, :] += own[..., : -self.width, :]
-                slopes[t, rows] = 2 * (adjoint.state[..., block, :].conj() * driven).real.sum(
-                    (1, 2, 3)
+        couplings, noises = [self.gaps.new_zeros(())] * len(self.terms), []
+        pooled = system.observed is None and len(system.noise) == 1
+        sweeps = zip(self._adjoints(), self._sweeps(rhs), self.added[::-1], strict=True)
+        for (rows, stretch, adjoint), (solved, means, later), added in sweeps:
+            noises.append(adjoint.noise.sum(0) if pooled else adjoint.noise)
+            pull, change = (
+                later + product(stretch.h.mH, solved),
+                stretch.predicted - self.stationary,
+            )
+            target = product(stretch.a, means) + product(change, pull)
+            for t, (block, q) in enumerate(zip(self.blocks, added, strict=True)):
+                own = (self._block(adjoint.state, block) * q[:, None, :, None, :, None]).sum(
+                    (0, 2, 4)
                 )
+                scales, r = self.scales[t], pull[..., block, :]
+                own = self._restored(own / scales[..., None] / scales[..., None, :])
+                slopes[t, rows] = 2 * (
+                    logdet * self._driven(adjoint.state[..., block, :], change[..., block, :])
+                    - self._driven(r * weights, target[..., block, :])
+                )
+                # (steps, filters, outputs, k), in the outputs' units
+                r = (
+                    (r.unflatten(2, (-1, width)) / scales[:, None, :, None])
+                    .transpose(1, 2)
+                    .flatten(2, 3)
+                )
+                mixed = product(q, (r * weights).flatten(2)).view(r.shape)
+                across = mm(mixed.movedim(2, 0).flatten(1), r.movedim(2, 0).flatten(1).mH)
+                across = across if self.basis is None else sandwich(self.basis.matrix.mH, across)
+                couplings[t] = couplings[t] + logdet * own - across
         slopes[:, 0] = 0
-        couplings = self._restored(couplings / self.scales[..., None] / self.scales[..., None, :])
-        gradient, system = [], self.system
+        gradient = []
         for term, slope, coupling in zip(self.terms, slopes, couplings, strict=True):
             pull = self._unsorted([slope - slope.roll(-1)]) * term.rate / 2
             pull = pull if system.points is None else sum_rows(pull, system.points, len(term.left))
             gradient += [pull, pull, slope[1:] @ self.gaps[1:], coupling]
-        if self.basis is not None:  # without a block for each row
-            return [*gradient, self._restored(total(part.sum(0) for part in noises))[None]]
-        return [*gradient, system.pool(self._noise_blocks(noises))]
+        noise = (
+            self._restored(total(noises))[None]
+            if pooled
+            else system.pool(self._noise_blocks(noises))
+        )
+        return [*gradient, logdet * noise - system.noise_gradient(solution * weights, solution)]
+
+    def _driven(self, left: Tensor, right: Tensor) -> Tensor:
+        """Re <left, F right> for each step, on one term's rows."""
+        driven = -right
+        driven[..., self.width :, :] += right[..., : -self.width, :]
+        return (left.conj() * driven).real.sum((1, 2, 3))
 
     @cached_property
     def _smoothed(self) -> tuple[Tensor, Tensor]:
@@ -192,10 +244,9 @@ class KalmanSmoother(Factorization):
         place = torch.searchsorted(self.times, times, right=True)
         edges = torch.cat([self.gaps[:1].neg(), self.times, self.gaps[:1]])
         before, after = (part[place] for part in self._smoothed)
-        move, added = self._dynamics(times - edges[place])
-        predicted = around(move, before) + added
-        onward = product(self._dynamics(edges[place + 1] - times)[0], predicted)
-        known = self.stationary - predicted + around(onward.mH, after)
+        known = around(self._transitions(times - edges[place]), self.stationary - before)
+        onward = product(self._transitions(edges[place + 1] - times), self.stationary - known)
+        known = known + around(onward.mH, after)
         blocks = around(self._reading([gain.to(dtype) for gain in gains]), known).sum(1)
         return diagonal(blocks).real if extent == "variance" else blocks
 

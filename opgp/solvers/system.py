@@ -150,11 +150,15 @@ class System:
         """The gradient of Re <left, C right>."""
         on_grid = self.spread(left), self.spread(right)
         gradient = [part for term in self.terms for part in term.outer_gradient(*on_grid)]
+        return [*gradient, self.noise_gradient(left, right)]
+
+    def noise_gradient(self, left: Tensor, right: Tensor) -> Tensor:
+        """The last part of `outer_gradient`."""
         if self.is_isotropic:
-            return [*gradient, (left * right.conj()).sum().view(1, 1, 1)]
+            return (left * right.conj()).sum().view(1, 1, 1)
         if len(self.noise) == 1:
             left, right = (side.transpose(0, 1).flatten(1)[None] for side in (left, right))
-        return [*gradient, mm(left, right.mH)]
+        return mm(left, right.mH)
 
     def with_jitter(self, jitter: float) -> "System":
         """Adds noise of `jitter` times each output's mean variance, keeping the structure."""
