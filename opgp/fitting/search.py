@@ -89,7 +89,8 @@ def choose_kernel(training: Training) -> ExactModel:
         return Separable(kernel, Covariance(d, complex=training.complex))
 
     first = training.begin(term(base("Matérn-3/2")))
-    rows = training.subset(first, SEARCH_FLOPS)
+    chain = training.solver is None and p == 1 and len(training.data.layout.distinct) > LONG
+    rows = training.subset(first, SEARCH_FLOPS / (3 if chain else 1))  # sums double the state
     fitted = {"Matérn-3/2": _Fitted(first, training.run(first, rows))}
 
     def attempt(name: str, kernel: OperatorKernel, *sources: str, stretch: float = 1.0) -> None:
@@ -101,7 +102,6 @@ def choose_kernel(training: Training) -> ExactModel:
     attempt(rough, term(base(rough)), "Matérn-3/2", stretch=2.0)
     attempt("Matérn-5/2", term(base("Matérn-5/2")), "Matérn-3/2", stretch=0.7)
     # An RBF kernel has no state space, so on a long series it would cost far more than the others.
-    chain = training.solver is None and p == 1 and len(training.data.layout.distinct) > LONG
     if not (chain or isinstance(training.solver, StateSpace)):
         attempt("RBF", term(base("RBF")), "Matérn-5/2", stretch=0.6)
     smooth = max({"Matérn-5/2", "RBF"} & set(fitted), key=lambda name: (fitted[name].score, name))
@@ -112,8 +112,10 @@ def choose_kernel(training: Training) -> ExactModel:
     *singles, summed = (candidate.outcome.evidence for candidate in fitted.values())
     promising = summed > max(singles) + 0.5 and d > 1 and values >= 5 * d**2
     if promising and affordable and training.solver is None:
-        kernel = term(base(rough)) + term(base(smooth))
-        attempt(f"{rough} + {smooth}, a coupling each", kernel, rough, smooth)
+        parameters = training.begin(term(base(rough)) + term(base(smooth)), scan=False)
+        _split(parameters.model, fitted[f"{rough} + {smooth}"].parameters.model)
+        name = f"{rough} + {smooth}, a coupling each"
+        fitted[name] = _Fitted(parameters, training.run(parameters, rows))
     return _finish(training, fitted, rows)
 
 
@@ -139,6 +141,18 @@ def _warm_start(model: ExactModel, sources: list[ExactModel], stretch: float) ->
     for part in parts:
         if isinstance(part, ScaleKernel):
             part.outputscale = (matrices[0].diagonal() / matrices[1].diagonal()).real.median()
+
+
+@torch.no_grad()
+def _split(model: ExactModel, summed: ExactModel) -> None:
+    """Makes two terms with a coupling each equal to a sum that shares one."""
+    model.mean.load_state_dict(summed.mean.state_dict())
+    model.likelihood.load_state_dict(summed.likelihood.state_dict())
+    scaled, plain = summed.kernel.base_kernel.kernels
+    sources = (scaled.base_kernel, scaled.outputscale), (plain, 1.0)
+    for term, (base, size) in zip(model.kernel.kernels, sources, strict=True):
+        term.base_kernel.lengthscale = base.lengthscale
+        term.coupling.approximate(size * summed.kernel.coupling.matrix)
 
 
 def _finish(

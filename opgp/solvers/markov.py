@@ -20,7 +20,7 @@ from .terms import Entries, Noise, SeparableTerm, Term
 FAR = 80.0
 """A step after which nothing is remembered. Longer ones would only bring subnormal numbers."""
 
-SEGMENT = 2**18
+SEGMENT = 2**20
 """Numbers in one array of a scan. Longer series go in pieces, which stay in the cache."""
 
 
