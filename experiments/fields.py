@@ -104,7 +104,7 @@ def every_reading(folder):
     table = pd.read_csv(folder / "magnetic_field" / "invensense.csv").assign(z_m=0.0)
     x, y = table[["x_m", "y_m", "z_m"]].to_numpy(), table[["bx", "by", "bz"]].to_numpy()
     train = (table["run"] < 5).to_numpy()
-    for step, solver in (1, opgp.solvers.Inducing()), (25, None):
+    for step, solver in (1, opgp.solvers.Inducing(400)), (25, None):
         started, kernel = time.perf_counter(), kernels.CurlFree(MaternKernel())
         model = opgp.fit(x[train][::step], y[train][::step], kernel=kernel, solver=solver)
         seconds, law = time.perf_counter() - started, model.predict(x[~train], noisy=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..arrays import deviations, pack, some, unpack
 from ..solvers.linalg import half_solve, identity, mm, semidefinite_root
-from ..solvers.terms import SeparableTerm, TensorTerm, total
+from ..solvers.terms import SeparableTerm, TensorTerm, flatten, total
 from .parameters import Coupling, Parameters, Positive
 
 
@@ -68,15 +68,19 @@ class _Picture:
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, model = parameters, parameters.model
         x = model.prior.evidence(model.data).x
+        terms = model.prior.kernel.terms(x[:1], x[:1])
         count = min(len(x), max(100, min(len(x) // 4, 500)))
+        self.dense = not all(isinstance(term, SeparableTerm | TensorTerm) for term in terms)
+        count = min(count, max(600 // model.data.d, 2)) if self.dense else count
         self.x = some(x, count)
         self.weight = parameters.rows / count  # rows of data for each point here
-        terms = model.prior.kernel.terms(self.x[:1], self.x[:1])
         self.signal = total(term.dense()[0, :, 0] for term in terms)
         learned = [c.module.matrix for c in parameters.couplings if c.is_noise]
         if not learned and model.likelihood.covariance is not None:
             learned = [model.likelihood.covariance.matrix]
         self.noise = total(learned or [torch.diag(0.01 * parameters.variances)])
+        if (known := model.data.noise) is not None and model.data.directions is None:
+            self.noise = self.noise + known.median(0).values.diag()
         self.kernel = self._scalar_kernel()
         self.level = self.kernel.diagonal().real.mean()
         spectrum, self.vectors = torch.linalg.eigh(self.kernel / self.level)
@@ -92,7 +96,15 @@ class _Picture:
                 kernel = (
                     kernel + (unit.diagonal().real / self.parameters.variances).mean() * term.kernel
                 )
+            else:
+                alike = term.dense().diagonal(dim1=1, dim2=3)
+                kernel = kernel + (alike / self.parameters.variances).mean(-1)
         return kernel
+
+    def _whole_kernel(self) -> Tensor:
+        terms = self.parameters.model.prior.kernel.terms(self.x, self.x)
+        scales = self.parameters.variances.rsqrt().repeat(len(self.x))
+        return flatten(total(term.dense() for term in terms)) * scales[:, None] * scales
 
     def shares(self, own: Tensor, rest: Tensor, *, is_noise: bool) -> tuple[Tensor, Tensor]:
         """A root of `own` with independent columns, strongest first, and their a_ij."""
@@ -107,15 +119,22 @@ class _Picture:
 
         F_ab = ½ Σ_j tr(P_j ∂_a K P_j ∂_b K) μ_j², with ∂K from finite differences.
         """
-        gains = self.signal_shares / self.spectrum[:, None]
+        evaluate, kernel, level = self._scalar_kernel, self.kernel, self.level
+        spectrum, vectors = self.spectrum, self.vectors
+        gains = self.signal_shares / spectrum[:, None]
+        if self.dense and positives:  # the outputs are no copies of one another
+            evaluate, kernel, level = self._whole_kernel, self._whole_kernel(), level / level
+            spectrum, vectors = torch.linalg.eigh(kernel)
+            noise = (self.noise.diagonal().real / self.parameters.variances).mean()
+            gains = 1 / (spectrum.clamp_min(0) + noise + 1e-9)[:, None]
         weights = (self.weight / 2 * gains @ gains.T).sqrt()
-        slopes, step = [torch.diag(self.spectrum)], torch.finfo(self.x.dtype).eps ** 0.4
+        slopes, step = [torch.diag(spectrum)], torch.finfo(self.x.dtype).eps ** 0.4
         for positive in positives:
             before, log = positive.raw.clone(), positive.log()
             for unit in identity(log.numel(), log):
                 positive.raw.copy_(positive.raw_from(log + step * unit.view(log.shape)))
-                slope = (self._scalar_kernel() - self.kernel) / (step * self.level)
-                slopes.append(mm(mm(self.vectors.mH, slope), self.vectors))
+                slope = (evaluate() - kernel) / (step * level)
+                slopes.append(mm(mm(vectors.mH, slope), vectors))
             positive.raw.copy_(before)
         flat = (torch.stack(slopes) * weights).flatten(1)
         fisher = (flat @ flat.mH).real
