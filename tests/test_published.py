@@ -28,6 +28,7 @@ MISSED = pytest.mark.xfail(reason="target not met; see docs/results.md", raises=
     [
         ("Jura", 0.47),
         ("EEG", 0.49),
+        ("Air temperature", 0.1077),
         pytest.param("Jura, log", 0.3996, marks=MISSED),
         pytest.param("Exchange rates", 0.045, marks=MISSED),
     ],
