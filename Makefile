@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo docs test lint
 
 demo: .venv/installed
 	$(BIN)/python -m experiments.demo
+
+docs: .venv/installed
+	$(BIN)/mkdocs build
 
 test: lint
 	$(BIN)/pytest -q -n 2

@@ -100,21 +100,30 @@ def magnetic_field(folder, out):
 
 
 def every_reading(folder):
-    """Inducing points on all of runs 1 to 4, beside an exact fit to every 25th reading."""
+    """Inducing points on all of runs 1 to 4, beside an exact fit to every 25th reading.
+
+    Errors along a run are correlated, so more inducing points can fit them and predict worse.
+    Their number is chosen by fitting runs 1 to 3 and scoring run 4.
+    """
     table = pd.read_csv(folder / "magnetic_field" / "invensense.csv").assign(z_m=0.0)
     x, y = table[["x_m", "y_m", "z_m"]].to_numpy(), table[["bx", "by", "bz"]].to_numpy()
-    train = (table["run"] < 5).to_numpy()
-    for step, solver in (1, opgp.solvers.Inducing(400)), (25, None):
+
+    def score(run, solver, step=1):
+        train, test = (table["run"] < run).to_numpy(), (table["run"] == run).to_numpy()
         started, kernel = time.perf_counter(), kernels.CurlFree(MaternKernel())
         model = opgp.fit(x[train][::step], y[train][::step], kernel=kernel, solver=solver)
-        seconds, law = time.perf_counter() - started, model.predict(x[~train], noisy=True)
-        covered = np.mean(np.abs(law.mean.numpy() - y[~train]) < 1.96 * law.stddev.numpy())
+        seconds, law = time.perf_counter() - started, model.predict(x[test], noisy=True)
+        covered = np.mean(np.abs(law.mean.numpy() - y[test]) < 1.96 * law.stddev.numpy())
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         print(
-            f"{len(model.data)} readings: RMSE {rmse(law, y[~train]):.3f}, coverage {covered:.3f}, "
-            f"{seconds:.0f} s, {model.search.steps} steps, {peak:.2f} GB so far. {model.report}",
+            f"Run {run} from {len(model.data)} readings, {solver}: RMSE {rmse(law, y[test]):.3f}, "
+            f"coverage {covered:.3f}, {seconds:.0f} s, at most {peak:.2f} GB so far",
             flush=True,
         )
+        return rmse(law, y[test])
+
+    score(5, min(map(opgp.solvers.Inducing, (64, 128, 256)), key=lambda solver: score(4, solver)))
+    score(5, None, step=25)
 
 
 def main():

@@ -10,6 +10,7 @@ from .models import ExactModel
 from .observations import Observations
 from .prediction import Prediction
 from .process import GaussianProcess
+from .storage import load
 
 __all__ = [
     "ConvergenceWarning",
@@ -23,6 +24,7 @@ __all__ = [
     "dilation",
     "fit",
     "kernels",
+    "load",
     "quantum",
     "ridge",
     "ridge_path",

@@ -1,7 +1,10 @@
 """The GPyTorch model."""
 
 import copy
+import math
+import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import gpytorch
@@ -32,8 +35,9 @@ from .prediction import Prediction
 from .process import GaussianProcess
 from .solvers import Report, Solver
 from .solvers.linalg import mm
-from .summary import describe, describe_covariance, indented, numbers
-from .transforms import LogNormalPrediction, log_of, log_variances
+from .summary import describe, describe_covariance, indented, listing, numbers
+from .tables import Labels, Schema
+from .transforms import LogNormalPrediction, log_of, log_variances, picks_outputs
 
 
 class ExactModel(gpytorch.models.ExactGP):
@@ -50,6 +54,7 @@ class ExactModel(gpytorch.models.ExactGP):
 
     Attributes:
         search: for a model from `fit`, what was tried and whether it converged.
+        schema: the columns of the tables that it was fitted to.
     """
 
     def __init__(
@@ -88,16 +93,20 @@ class ExactModel(gpytorch.models.ExactGP):
         self.noise_modules = nn.ModuleList(source.module for source in data.sources)
         self.complex, self.transform, self.solver = is_complex, transform, solver
         self.search: Any = None
+        self.schema = Schema()
         self._originals: tuple[nn.Module, ...] = ()  # of noise_modules, if those are copies
-        self._settled = False
+        self.settled = False
         self._set_data(data)
 
     def _set_data(self, data: Observations) -> None:
         self.data, self.train_inputs, self.train_targets = data, (data.x,), data.y
+        self.index: Any = None  # pandas' labels of the rows, until the data change
         self._modelled = log_of(data) if self.transform else data
         self._processes: tuple[tuple, GaussianProcess, GaussianProcess] | None = None
 
-    def _learned_noise(self) -> nn.Module | None:
+    @property
+    def learned_noise(self) -> nn.Module | None:
+        """Called with a dtype, it gives the (d, d) covariance."""
         if isinstance(self.likelihood, GaussianNoise):
             return self.likelihood.covariance
         return StockNoise(self.likelihood, torch.Size([1, *self.data.y.shape[1:]]))
@@ -112,7 +121,7 @@ class ExactModel(gpytorch.models.ExactGP):
         )
         if self._processes is None or self._processes[0] != parts:
             prior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
-            data, noise = self._modelled, self._learned_noise()
+            data, noise = self._modelled, self.learned_noise
             if noise is not None:
                 data = data.replace(sources=(*data.sources, NoiseSource(noise)))
             self._processes = parts, prior, prior.given(data, solver=self.solver)
@@ -176,20 +185,38 @@ class ExactModel(gpytorch.models.ExactGP):
         For a model fresh from `fit`, results carry gradients to x alone, so they convert to NumPy
         as they are. After `model.train()`, or through `model.process`, they reach the parameters.
         """
+        schema = self.schema
+        points, directions = schema.points(x), schema.directions(x, directions)
+        result = self._predict(points, noisy, schema.values(noise, "noise"), directions, at)
+        result.labels = schema.labels(
+            x, named=directions is None and at is None and self._has_names
+        )
+        return result
+
+    @property
+    def _has_names(self) -> bool:
+        """Whether the schema's outputs are those of the process, and not mixtures of them."""
+        return self.data.directions is None or self.schema.task is not None
+
+    def _predict(self, x: Any, noisy: bool, noise: Any, directions: Any, at: Any) -> Prediction:
         process, noisy = self._predictor, noisy or noise is not None
         if not self.transform:
             return process.predict(x, noisy=noisy, noise=noise, directions=directions, at=at)
-        if directions is not None:
-            raise ValueError('directions cannot be predicted under transform="log"; use .sample.')
+        if directions is not None and not picks_outputs(as_tensor(directions, "directions")):
+            raise ValueError('Mixtures cannot be predicted under transform="log"; use .sample.')
+        predict = partial(process.predict, x, directions=directions, at=at)
         if noise is not None:
-            latent = process.predict(x, at=at).mean
-            median = latent.exp().reshape(len(latent), latent.shape[1:].numel())
-            noise = log_variances(as_variances(noise, median > 0, tuple(latent.shape[1:])), median)
-        return LogNormalPrediction(process.predict(x, noisy=noisy, noise=noise, at=at))
+            law = predict()
+            shape, median = law.output_shape, law.mean.exp().flatten()
+            table = median.view(-1, math.prod(shape))
+            noise = as_tensor(noise, "noise")
+            noise = noise.reshape(-1, *shape) if noise.shape == law.mean.shape else noise
+            noise = log_variances(as_variances(noise, table > 0, shape), table).view(law.mean.shape)
+        return LogNormalPrediction(predict(noisy=noisy, noise=noise))
 
     @property
     def _predictor(self) -> GaussianProcess:
-        return self.process.as_constant() if self._settled else self.process
+        return self.process.as_constant() if self.settled else self.process
 
     def fill(self) -> Prediction:
         """The table y with its gaps predicted; observed values are themselves, with variance 0.
@@ -199,7 +226,7 @@ class ExactModel(gpytorch.models.ExactGP):
         """
         assert self.process.data is not None
         prediction = fill_gaps(self._predictor, self.prior.evidence(self.process.data))
-        return LogNormalPrediction(prediction) if self.transform else prediction
+        return self._of_table(prediction)
 
     @torch.no_grad()
     def loo(self, by: Literal["point", "entry"] = "point") -> Prediction:
@@ -208,7 +235,19 @@ class ExactModel(gpytorch.models.ExactGP):
         It takes one factorization and keeps the hyperparameters. Gaps of y are NaN in the result.
         """
         prediction = leave_one_out(exactly(self.process.conditioning(), "loo"), by)
-        return LogNormalPrediction(prediction) if self.transform else prediction
+        return self._of_table(prediction)
+
+    def _of_table(self, prediction: Prediction) -> Prediction:
+        result = LogNormalPrediction(prediction) if self.transform else prediction
+        names = None if self.schema.task else self.schema.outputs
+        result.labels = Labels(names, self.index, self.schema.backend)
+        return result
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the data and the hyperparameters to one file, for `opgp.load`."""
+        from .storage import save
+
+        save(self, path)
 
     def update(
         self,
@@ -220,6 +259,8 @@ class ExactModel(gpytorch.models.ExactGP):
     ) -> "ExactModel":
         """A new model with these observations too, and a copy of the same hyperparameters."""
         model = independent_copy(self)
+        if not isinstance(x, Observations):
+            x, y, noise, directions = self.schema.arrays(x, y, noise, directions)
         if not isinstance(x, Observations) and (y is None or not as_tensor(y, "y").isnan().all()):
             if noise is None and self.data.has_known_noise:
                 raise ValueError(
@@ -239,7 +280,7 @@ class ExactModel(gpytorch.models.ExactGP):
             sources = tuple(source for source in model.data.sources if source.rows is None)
         like = (
             self.data.x.dtype
-            if self._settled
+            if self.settled
             else torch.promote_types(new.x.dtype, self.data.x.dtype)
         )
         data = concatenate(
@@ -289,10 +330,10 @@ class ExactModel(gpytorch.models.ExactGP):
     def settle(self, search: Any, originals: list[nn.Module]) -> None:
         """Marks the end of a `fit`, which trained copies of the noise modules `originals`."""
         self.eval()
-        self.search, self._originals, self._settled = search, tuple(originals), True
+        self.search, self._originals, self.settled = search, tuple(originals), True
 
     def train(self, mode: bool = True) -> "ExactModel":
-        self._settled = self._settled and not mode
+        self.settled = self.settled and not mode
         return super().train(mode)
 
     def set_train_data(
@@ -319,7 +360,9 @@ class ExactModel(gpytorch.models.ExactGP):
 
     def _apply(self, fn: Any) -> "ExactModel":
         super()._apply(fn)
+        index = self.index
         self._set_data(self.data.convert(fn))
+        self.index = index
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -334,6 +377,9 @@ class ExactModel(gpytorch.models.ExactGP):
     def _describe(self) -> Iterator[str]:
         scale = ", modelled on the log scale" if self.transform else ""
         yield f"ExactModel of {self.data!r}{scale}"
+        for label, names in ("inputs", self.schema.inputs), ("outputs", self.schema.outputs):
+            if names:
+                yield from listing(label, names)
         yield from describe(self.kernel)
         yield "Mean"
         function = self.mean.function
@@ -341,7 +387,7 @@ class ExactModel(gpytorch.models.ExactGP):
         yield from indented(
             constant if function is None else iter([" ".join(repr(function).split())])
         )
-        if (noise := self._learned_noise()) is not None:
+        if (noise := self.learned_noise) is not None:
             yield "Learned noise"
             matrix = noise_matrix(NoiseSource(noise), torch.float64, self.data.d)
             yield from indented(

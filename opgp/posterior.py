@@ -15,7 +15,7 @@ from .kernels import OperatorKernel
 from .kernels.stationary import markov_terms
 from .layout import fold
 from .prediction import Prediction
-from .solvers.factorization import Extent
+from .solvers.factorization import Extent, grouped, is_joint
 from .solvers.linalg import (
     NotPositiveDefinite,
     diagonal,
@@ -108,12 +108,14 @@ class Latent:
     def is_complex(self) -> bool:
         return any(tensor.is_complex() for tensor in tensors_of(self._probe))
 
-    def _chunks(self, extra: int = 0) -> Iterator[slice]:
+    def _chunks(self, extra: int = 0, group: int = 1) -> Iterator[slice]:
         sizes = [
             term.kernel.numel() if isinstance(term, SeparableTerm) else term.tensors[0].numel()
             for term in self._probe
         ]
-        return slices(len(self.x), _CHUNK // (2 * sum(sizes) + self.d + extra))
+        return slices(
+            len(self.x), group * max(_CHUNK // (2 * sum(sizes) + self.d + extra) // group, 1)
+        )
 
     def regress(self, weights: Tensor) -> Tensor:
         """cross · weights, (m, d, k)."""
@@ -131,7 +133,8 @@ class Latent:
         return self.regress(self.given.weights)
 
     def _prior(self, x: Tensor, extent: Extent) -> Tensor:
-        if extent == "joint":
+        if is_joint(extent):
+            x = grouped(x, extent)
             return total(term.dense() for term in self._terms(x, x))
         x = x[:, None]  # a batch of single points
         if extent == "variance":
@@ -154,11 +157,16 @@ class Latent:
 
     def covariance(self, extent: Extent) -> Tensor:
         m, d = len(self.x), self.d
-        shape = {"variance": (m, d), "point": (m, d, d), "joint": (m, d, m, d)}[extent]
+        shapes: dict[Extent, tuple[int, ...]] = {
+            "variance": (m, d),
+            "point": (m, d, d),
+            "joint": (m, d, m, d),
+        }
+        shape = shapes.get(extent) or (m // int(extent), int(extent), d, int(extent), d)
         if not m:
             return self.x.new_zeros(shape)
         work = 0 if self.given is None else self.given.explain_cost(self._probe)
-        if extent == "joint" and any(isinstance(term, MarkovTerm) for term in self._probe):
+        if is_joint(extent) and any(isinstance(term, MarkovTerm) for term in self._probe):
             work = 4 * d * math.prod(self._probe[0].shape[2:])  # it solves for every new value
         size = 4 * torch.Size(shape).numel() + (3 * m * work if extent == "joint" else 0)
         require_memory(
@@ -169,14 +177,17 @@ class Latent:
         )
         if extent == "joint":
             return self._covariance(self.x, extent)
-        chunks = self._chunks(work + (2 * d**2 if extent == "point" else 0))
+        group = extent if isinstance(extent, int) else 1
+        chunks = self._chunks(work + (0 if extent == "variance" else 2 * group * d**2), group)
         return torch.cat([self._covariance(self.x[rows], extent) for rows in chunks])
 
-    def draw(self, noise: Noise) -> Tensor:
-        """(m, d, count), of mean zero."""
+    def draw(self, noise: Noise, group: int | None = None) -> Tensor:
+        """(m, d, count), of mean zero, and independent between groups of points of that size."""
         m, d = len(self.x), self.d
         if not m:
             return noise(0, d)
+        if group is not None:
+            return self._draw_by_root(noise, group)
         if self.given is None:
             return total(term.draw(noise) for term in self._terms(self.x, self.x))
         dense = any(isinstance(term, DenseTerm) for term in self._probe)
@@ -184,9 +195,16 @@ class Latent:
         cheap = not dense and (not separable or m * d > m + len(self.given.x))
         if cheap and self.given.has_prior_draws:
             return self._draw_by_update(noise)
-        variances = self._prior(self.x, "variance").flatten()  # they set the rounding error
-        root = semidefinite_root(flatten(self.covariance("joint")), variances)
-        return mm(root, noise(m * d)).unflatten(0, (m, d))
+        return self._draw_by_root(noise, "joint")
+
+    def _draw_by_root(self, noise: Noise, extent: Extent) -> Tensor:
+        variances = grouped(self._prior(self.x, "variance"), extent)  # they set the rounding error
+        root = semidefinite_root(flatten(self.covariance(extent)), variances.flatten(-2))
+        return (
+            mm(root, noise(*root.shape[:-1]))
+            .flatten(end_dim=-2)
+            .unflatten(0, (len(self.x), self.d))
+        )
 
     def _draw_by_update(self, noise: Noise) -> Tensor:
         """Matheron's rule: draw f and its observations from the prior, then regress them out."""
@@ -199,8 +217,8 @@ class Latent:
 
 
 def _variances(covariance: Tensor, extent: Extent) -> Tensor:
-    if extent == "joint":
-        return DenseTerm(covariance).diagonal().real
+    if is_joint(extent):
+        return DenseTerm(covariance).diagonal().real.flatten(end_dim=-2)
     return (diagonal(covariance) if extent == "point" else covariance).real
 
 
@@ -211,6 +229,7 @@ class Readout:
     latent: Latent
     matrices: Tensor | None
     noise: Tensor | None
+    batch: tuple[int, ...] | None = None  # (..., m), if the points came in batches
 
     def _read(self, values: Tensor) -> Tensor:
         return values if self.matrices is None else mm(self.matrices, values)
@@ -218,26 +237,30 @@ class Readout:
     def _covariance(self, extent: Extent) -> Tensor:
         if self.matrices is None:
             values = self.latent.covariance(extent)
-        elif extent == "joint":
-            term = DenseTerm(self.latent.covariance(extent))
-            values = term.congruence(self.matrices, self.matrices).dense()
+        elif is_joint(extent):
+            term, matrices = (
+                DenseTerm(self.latent.covariance(extent)),
+                grouped(self.matrices, extent),
+            )
+            values = term.congruence(matrices, matrices).dense()
         elif extent == "point":
             values = sandwich(self.matrices, self.latent.covariance("point"))
         else:
             values = (self._read(self.latent.covariance("point")) * self.matrices.conj()).sum(-1)
         if self.noise is None:
             return values
-        if extent != "joint":
+        if not is_joint(extent):
             return values + (self.noise if extent == "point" else diagonal(self.noise))
         values = values.to(torch.promote_types(values.dtype, self.noise.dtype), copy=True)
-        values.diagonal(dim1=0, dim2=2).add_(self.noise.movedim(0, -1))
+        blocks = grouped(self.noise.expand(len(self.latent.x), -1, -1), extent)
+        values.diagonal(dim1=-4, dim2=-2).add_(blocks.movedim(-3, -1))
         return values
 
     def _draw(self, mean: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
         def noise(*shape: int) -> Tensor:
             return white_noise(*shape, count, like=mean, generator=generator)
 
-        draws = self._read(self.latent.draw(noise))
+        draws = self._read(self.latent.draw(noise, self.batch[-1] if self.batch else None))
         if self.noise is not None:
             draws = draws + on_rows(semidefinite_root(self.noise), noise(*mean.shape))
         return draws.movedim(-1, 0)
@@ -249,4 +272,6 @@ class Readout:
         ):
             raise ValueError(COMPLEX_MISMATCH)
         mean = mean.to(dtype)
-        return Prediction(mean, self._covariance, partial(self._draw, mean), shape=shape)
+        return Prediction(
+            mean, self._covariance, partial(self._draw, mean), shape=shape, batch=self.batch
+        )

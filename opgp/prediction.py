@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from functools import cached_property
 from statistics import NormalDist
+from typing import Any
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal
 from torch import Tensor
 
 from .operators import BlockOperator
-from .solvers.factorization import Extent
+from .solvers.factorization import Extent, is_joint
 from .solvers.linalg import diagonal
 from .solvers.terms import DenseTerm, flatten
+from .tables import Labels
 
 
 def require_level(level: float) -> None:
@@ -26,6 +28,9 @@ class Prediction:
     direction for each point, the axes of length d are dropped from every result; for
     tensor-shaped outputs they are unfolded.
 
+    For points in batches, (..., m, p), results have those leading axes, after the count of any
+    draws. The batches are independent.
+
     A complex prediction is circular, and its variance is E|f - mean|².
     """
 
@@ -36,29 +41,36 @@ class Prediction:
         draw: Callable[[int, torch.Generator | None], Tensor],
         *,
         shape: tuple[int, ...],
+        batch: tuple[int, ...] | None = None,
     ) -> None:
-        """`mean` is (m, d), `draw` gives (count, m, d) centred values, and d unfolds to `shape`."""
+        """`mean` is (m, d), `draw` gives (count, m, d) centred values, and d unfolds to `shape`.
+        m unfolds to `batch`, if that is given."""
         self._mean, self._covariance, self._draw, self._shape = mean, covariance, draw, shape
-        self._tracked = torch.is_grad_enabled()
+        self._tracked, self._points = torch.is_grad_enabled(), batch or (len(mean),)
+        self.labels = Labels()
 
     def _second_moments(self, extent: Extent) -> Tensor:
         with torch.set_grad_enabled(self._tracked and torch.is_grad_enabled()):
             values = self._covariance(extent)
             if extent == "variance":
                 return values.real.clamp_min(0)  # rounding can leave -1e-16 at a known value
-            matrix = flatten(values) if extent == "joint" else values
+            matrix = flatten(values) if is_joint(extent) else values
             matrix = ((matrix + matrix.mH) / 2).to(self._mean.dtype)
             diagonal(matrix).sub_(diagonal(matrix).real.detach().clamp_max(0))
             return matrix.view(values.shape)
 
-    def _shaped(self, values: Tensor, *output_axes: int) -> Tensor:
-        sizes = (self._shape if i in output_axes else [n] for i, n in enumerate(values.shape))
-        return values.reshape([n for group in sizes for n in group])
+    def _shaped(self, values: Tensor, outputs: int = 1) -> Tensor:
+        return values.reshape(self._points + outputs * self._shape)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """Of the values at one point."""
+        return self._shape
 
     @property
     def mean(self) -> Tensor:
         """(m, d)."""
-        return self._shaped(self._mean, 1)
+        return self._shaped(self._mean)
 
     @property
     def median(self) -> Tensor:
@@ -68,7 +80,7 @@ class Prediction:
     @property
     def variance(self) -> Tensor:
         """(m, d), in memory linear in m."""
-        return self._shaped(self._moment("variance"), 1)
+        return self._shaped(self._moment("variance"))
 
     @property
     def stddev(self) -> Tensor:
@@ -77,12 +89,21 @@ class Prediction:
     @property
     def point_covariance(self) -> Tensor:
         """(m, d, d): between the outputs at each point."""
-        return self._shaped(self._moment("point"), 1, 2)
+        return self._shaped(self._moment("point"), outputs=2)
 
     @property
     def covariance(self) -> Tensor:
         """(m, d, m, d): between all values."""
-        return self._shaped(self._moment("joint"), 1, 3)
+        side = self._points[-1], *self._shape
+        return self._joint().reshape(self._points[:-1] + 2 * side)
+
+    def _joint(self) -> Tensor:
+        """(..., m, d, m, d)."""
+        *batch, m = self._points
+        shape = *batch, *2 * (m, self._mean.shape[1])
+        if batch and not len(self._mean):
+            return self._mean.new_zeros(shape)
+        return self._moment(m if batch else "joint").view(shape)
 
     @cached_property
     def _moments(self) -> dict[tuple[Extent, bool], Tensor]:
@@ -97,9 +118,10 @@ class Prediction:
     @property
     def distribution(self) -> MultitaskMultivariateNormal:
         """The law for GPyTorch, point-major. If complex, that of (re, im) pairs: 2d tasks."""
-        mean, covariance = self._mean, BlockOperator.of([DenseTerm(self._moment("joint"))])
+        mean = self._mean.unflatten(0, self._points)
+        covariance = BlockOperator.of([DenseTerm(self._joint())])
         if mean.is_complex():
-            mean, covariance = torch.view_as_real(mean).flatten(1), covariance.real_form() * 0.5
+            mean, covariance = torch.view_as_real(mean).flatten(-2), covariance.real_form() * 0.5
         return MultitaskMultivariateNormal(mean, covariance)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
@@ -115,7 +137,30 @@ class Prediction:
         if count < 0:
             raise ValueError(f"count must not be negative, but is {count}.")
         with torch.set_grad_enabled(self._tracked and torch.is_grad_enabled()):
-            return self._shaped(self._mean + self._draw(count, generator), 2)
+            return (self._mean + self._draw(count, generator)).reshape(
+                count, *self._points, *self._shape
+            )
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """Of the outputs, if the model was fitted to a table."""
+        return self.labels.names
+
+    def to_frame(self, statistic: str = "mean", *, level: float = 0.95) -> Any:
+        """A DataFrame with a column for each output, like the one that x was, with its index.
+
+        Args:
+            statistic: "mean", "median", "variance", "stddev", or "lower" or "upper" of `interval`.
+        """
+        if statistic in ("lower", "upper"):
+            values = self.interval(level)[statistic == "upper"]
+        elif statistic in ("mean", "median", "variance", "stddev"):
+            values = getattr(self, statistic)
+        else:
+            raise ValueError(
+                f"statistic is mean, median, variance, stddev, lower or upper, not {statistic!r}."
+            )
+        return self.labels.frame(values.flatten(end_dim=len(self._points) - 1), statistic)
 
     def shifted(self, offset: Tensor, shape: tuple[int, ...]) -> "Prediction":
         """The law of these values plus a constant (m, d)."""

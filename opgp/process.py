@@ -127,6 +127,8 @@ class GaussianProcess(gpytorch.Module):
     ) -> Prediction:
         """The law of f(x), or of <a, f(x)> for `directions` a of shape (m, d) or (m, q, d).
 
+        x may come in batches, (..., m, p). What is given for each point then has those axes too.
+
         Args:
             noisy: adds the observations' `Covariance` module and noise kernel. Known noise
                 belongs to the old points and is never reused.
@@ -136,7 +138,7 @@ class GaussianProcess(gpytorch.Module):
         """
         frozen = self._frozen()
         given = self._conditioning(frozen)
-        x = self._as_new_points(x, given)
+        x, batch = self._as_new_points(x, given)
         sources = given.evidence.data.sources if given is not None and noisy else ()
         if any(source.rows is not None for source in sources):
             raise ValueError(
@@ -168,7 +170,11 @@ class GaussianProcess(gpytorch.Module):
             ]
             mean, d, shape = mm(mean, space.synthesis(t).to(x).T), len(t), (len(t),)
         if noise_covariance is not None:
-            blocks.append(as_noise_covariance(noise_covariance, m, d).to(x.device))
+            blocks.append(
+                as_noise_covariance(_rows(noise_covariance, batch, "noise_covariance", 2), m, d).to(
+                    x.device
+                )
+            )
         blocks = [with_precision(part, x.dtype).clone() for part in blocks]
 
         if given is None:
@@ -177,7 +183,7 @@ class GaussianProcess(gpytorch.Module):
             is_complex = given.weights.is_complex()
         matrices = None
         if directions is not None:
-            directions = as_tensor(directions, "directions")
+            directions = _rows(directions, batch, "directions", 1)
             matrices, shape = as_directions(directions, m), tuple(directions.shape[1:-1])
             if matrices.shape[-1] != d:
                 raise ValueError(f"directions have {matrices.shape[-1]} columns; H has {d}.")
@@ -190,9 +196,15 @@ class GaussianProcess(gpytorch.Module):
                 blocks = [sandwich(matrices, part) for part in blocks]
         if noise is not None:
             every = x.new_ones(m, math.prod(shape), dtype=torch.bool)
-            blocks.append(torch.diag_embed(as_variances(noise, every, shape).to(x.dtype)))
+            blocks.append(
+                torch.diag_embed(
+                    as_variances(_rows(noise, batch, "noise", len(shape)), every, shape).to(x.dtype)
+                )
+            )
 
-        readout = Readout(latent, matrices, total(blocks) if blocks else None)
+        readout = Readout(
+            latent, matrices, total(blocks) if blocks else None, batch if batch[1:] else None
+        )
         return readout.predict(mean, x.dtype.to_complex() if is_complex else x.dtype, shape)
 
     def sample(
@@ -237,11 +249,15 @@ class GaussianProcess(gpytorch.Module):
     def forward(self, x: ArrayLike) -> gpytorch.distributions.MultitaskMultivariateNormal:
         return self.predict(x).distribution
 
-    def _as_new_points(self, x: ArrayLike, given: Conditioning | None) -> Tensor:
-        points = self.kernel.encode(x).clone()
+    def _as_new_points(
+        self, x: ArrayLike, given: Conditioning | None
+    ) -> tuple[Tensor, tuple[int, ...]]:
+        """As rows, and the shape (..., m) that those came in."""
+        points = self.kernel.encode(x, batched=True)
+        points, batch = points.flatten(end_dim=-2).clone(), tuple(points.shape[:-1])
         if given is None:
-            return points.to(common_dtype([points, *self.parameters()]).to_real())
-        return matching_points(points, given.evidence.x, self.kernel)
+            return points.to(common_dtype([points, *self.parameters()]).to_real()), batch
+        return matching_points(points, given.evidence.x, self.kernel), batch
 
     # A prediction works on a copy of the parameters. The factorization is kept for as long as
     # that copy and the data have the same values.
@@ -300,6 +316,18 @@ class GaussianProcess(gpytorch.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": {}}
+
+
+def _rows(value: ArrayLike, batch: tuple[int, ...], name: str, axes: int) -> Tensor:
+    """What is given for each point, with the batch flattened. More than `axes` axes mean that."""
+    values = as_tensor(value, name)
+    if len(batch) == 1 or values.ndim <= axes:
+        return values
+    if values.shape[: len(batch)] != batch:
+        raise ValueError(
+            f"{name} must start with the axes {batch} of x, not {tuple(values.shape)}."
+        )
+    return values.flatten(end_dim=len(batch) - 1)
 
 
 def _equal(first: list[Tensor], second: list[Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """What a model learned, as text in the user's units."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,14 @@ def numbers(label: str, values: Tensor, style: str = ".4g") -> Iterator[str]:
     head, *rest = text.replace("[", " ").replace("]", "").splitlines()
     yield f"{label + ':':<14}{head.strip() if not rest else head[1:].lstrip()}"
     yield from (" " * 14 + line.lstrip() for line in rest)
+
+
+def listing(label: str, names: Iterable[object]) -> Iterator[str]:
+    """Names in the order of the numbers below. One that could be misread is quoted."""
+    texts = (
+        text if text.isprintable() and "," not in text else repr(text) for text in map(str, names)
+    )
+    yield f"{label + ':':<14}{', '.join(texts)}"
 
 
 def describe_covariance(matrix: Tensor) -> Iterator[str]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from .arrays import first_index
 from .observations import Observations
 from .prediction import Prediction
-from .solvers.factorization import Extent
+from .solvers.factorization import Extent, outer
 
 
 def log_variances(variances: Tensor, values: Tensor) -> Tensor:
@@ -14,10 +14,17 @@ def log_variances(variances: Tensor, values: Tensor) -> Tensor:
     return (variances / values.square()).log1p()
 
 
+def picks_outputs(directions: Tensor) -> bool:
+    """Whether each is a unit vector, as in long format."""
+    return bool((((directions == 1).sum(-1) == 1) & (directions.count_nonzero(-1) == 1)).all())
+
+
 def log_of(data: Observations) -> Observations:
     """The observations of log y. Known noise is carried over from the units of y."""
-    if data.directions is not None or data.dtype.is_complex:
-        raise ValueError('transform="log" needs real y without directions.')
+    if data.dtype.is_complex or not (data.directions is None or picks_outputs(data.directions)):
+        raise ValueError('transform="log" needs real y, and no directions that mix outputs.')
+    if data.directions is not None and data.noise_covariance is not None:
+        raise ValueError('With directions, transform="log" takes noise=, not noise_covariance=.')
     if (bad := data.y <= 0).any():
         raise ValueError(
             f'transform="log" needs positive y, but y{first_index(bad)} is {data.y[bad][0]:g}. '
@@ -35,7 +42,7 @@ class LogNormalPrediction(Prediction):
     """The law of exp(g) for a Gaussian g, which is `.log`."""
 
     def __init__(self, log: Prediction) -> None:
-        super().__init__(log._mean, log._covariance, log._draw, shape=log._shape)
+        super().__init__(log._mean, log._covariance, log._draw, shape=log._shape, batch=log._points)
         self.log = log
 
     @property
@@ -44,23 +51,15 @@ class LogNormalPrediction(Prediction):
 
     @property
     def mean(self) -> Tensor:
-        return self._shaped(self._expected, 1)
+        return self._shaped(self._expected)
 
     @property
     def median(self) -> Tensor:
         return self.log.mean.exp()
 
     def _second_moments(self, extent: Extent) -> Tensor:
-        mean = self._expected
-        if extent == "variance":
-            products = mean.square()
-        else:
-            products = (
-                mean[:, :, None] * mean[:, None]
-                if extent == "point"
-                else mean[..., None, None] * mean
-            )
-        return products * self.log._moment(extent).expm1()
+        mean = self._expected[..., None]
+        return outer(mean, mean, extent) * self.log._moment(extent).expm1()
 
     @property
     def distribution(self) -> None:

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+os.environ["MPLBACKEND"] = "Agg"
+
 
 def pytest_configure(config):
     if hasattr(config, "workerinput"):  # the workers already fill the cores

@@ -43,7 +43,7 @@ CASES = {
     r"Output \[1\] of y is never observed": lambda: opgp.fit(X, Y * [1, np.nan]),
     "y must hold numbers": lambda: opgp.fit(X, list("abcde")),
     "y has rows of different lengths": lambda: opgp.fit([0, 1], [[1, 2], [3]]),
-    "x holds dates": lambda: opgp.fit(np.arange(5).astype("datetime64[D]"), Y),
+    "x holds dates": lambda: opgp.Observations(np.arange(5).astype("datetime64[D]"), Y),
     "x is complex": lambda: opgp.fit(X * 1j, Y),
     "x varies too little": lambda: opgp.fit(X + 1.7e9, Y, dtype=torch.float32),
     "y cannot occur": lambda: opgp.fit([0, 0, 1], [1, 2, 3], excess_noise=False),

@@ -265,3 +265,35 @@ assert ("botorch" in sys.modules) == (sys.argv[1] == "botorch")
 def test_results_do_not_depend_on_botorch_or_the_default_dtype(mode, request):
     done = subprocess.run([sys.executable, "-c", SCRIPT, mode], cwd=request.config.rootpath)
     assert done.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "solver", [None, opgp.solvers.Inducing(5), opgp.solvers.Iterative(tolerance=1e-12)], ids=str
+)
+@pytest.mark.parametrize("form", ["plain", "complex", "log", "directions"])
+def test_a_batch_is_its_parts(form, solver):
+    kernel, y = KERNELS["coregionalization"](2, form == "complex")[0], normal(9, 2).exp()
+    model = opgp.ExactModel(
+        opgp.Observations(points(9), y),
+        kernel,
+        transform="log" if form == "log" else None,
+        solver=solver,
+    )
+    x, options = points(24).view(2, 3, 4, 2), {"noise": torch.rand(2, 3, 4, 2).double()}
+    if form == "directions":
+        options["directions"] = normal(2, 3, 4, 2, 2)
+    with torch.no_grad():
+        whole, part = (
+            model.predict(x, **options),
+            model.predict(x[1, 2], **{k: v[1, 2] for k, v in options.items()}),
+        )
+    for name in "mean", "median", "variance", "point_covariance", "covariance":
+        assert_close(getattr(whole, name)[1, 2], getattr(part, name), 1e-7)
+    if form != "log":
+        assert_close(
+            whole.distribution.covariance_matrix[1, 2], part.distribution.covariance_matrix, 1e-7
+        )
+        draws = whole.sample(4000)
+        assert_draws(draws[:, 1, 2], part.mean, part.covariance)
+    assert model.predict(x[:0]).covariance.shape == (0, 3, 4, 2, 4, 2)
+    assert model.predict(x[:, :, :0]).sample(5).shape == (5, 2, 3, 0, 2)

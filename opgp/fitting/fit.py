@@ -28,6 +28,7 @@ from ..modules import independent_copy
 from ..moments import Moments
 from ..observations import NoiseSource, Observations, observations_of
 from ..solvers import Solver
+from ..tables import Schema
 from ..transforms import log_of
 from .search import choose_kernel, train_given
 from .training import Training, start_mean
@@ -42,6 +43,7 @@ def fit(
     x: ArrayLike | Observations,
     y: ArrayLike | None = None,
     *,
+    task: str | None = None,
     kernel: Kernel | None = None,
     mean: MeanLike = None,
     noise: ArrayLike | None = None,
@@ -57,7 +59,9 @@ def fit(
     Args:
         x: points, (n,) or (n, p); curves or measures, for a kernel on those; or an
             `Observations` in place of x, y, noise and directions.
-        y: (n, d) or (n,), real or complex. NaN means not observed.
+        y: (n, d) or (n,), real or complex. NaN means not observed. x and y may be DataFrames or
+            Series, of pandas or polars. Times among the inputs count in days.
+        task: for a long table, the column of x that says which output each row of y holds.
         kernel: a copy is trained, starting from any value that was set and from the data for the
             rest. A scalar kernel gets a learned coupling. By default a few are compared.
         mean: a constant, function or module; a module is copied and trained. By default a
@@ -76,6 +80,10 @@ def fit(
         raise ValueError(f'transform must be None or "log", not {transform!r}.')
     if max_steps < 1:
         raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
+    schema = Schema.of(x, y, task)
+    index = schema.labels(y if schema.inputs is None else x).rows
+    if not isinstance(x, Observations):
+        x, y, noise, directions = schema.arrays(x, y, noise, directions)
     if kernel is None and looks_like_bags(x):
         kernel = Radial(distances.MeanEmbedding(), profiles.Matern())
     given = observations_of(x, y, kernel, noise=noise, directions=directions)
@@ -106,8 +114,10 @@ def fit(
     scaling: Scaling = "each" if kernel is None else kernel.output_scaling
     moments = Moments.of(modelled, scaling if mean is None else "each")
     if scaling == "each" and (unseen := moments.counts == 0).any():
+        named = schema.outputs if len(schema.outputs or ()) == data.d else None
+        which = repr(named[int(unseen.nonzero()[0])]) if named else first_index(unseen)
         raise ValueError(
-            f"Output {first_index(unseen)} of y is never observed, so nothing can be learned "
+            f"Output {which} of y is never observed, so nothing can be learned "
             "about it. Drop that column, or give a kernel with a fixed coupling."
         )
     if mean is None:
@@ -146,6 +156,7 @@ def fit(
     if not (excess_noise or data.sources or data.has_known_noise):
         with torch.no_grad():  # interpolation was asked for
             exactly(model.process.conditioning(), "Interpolation").require_range()
+    model.schema, model.index = schema, index
     model.settle(trained.search, [source.module for source in given.sources])
     return model
 

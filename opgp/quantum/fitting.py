@@ -67,7 +67,17 @@ def fit_states(
     model = problem.finish(fitted[chosen])
     trials = tuple(Trial(name, scores[name], fitted[name].search.steps) for name in fitted)
     search = Search(trials, chosen, len(problem.s), problem.steps, model.search.converged)
-    return StateModel(data.space, model, mean, problem.pooled, problem.dispersion, search)
+    pooled = problem.pooled
+    return StateModel(
+        data.space,
+        model,
+        search,
+        simulator=mean,
+        dispersion=problem.dispersion,
+        scatter=pooled.scatter,
+        spare=pooled.spare,
+        blind=pooled.blind,
+    )
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """A fitted family of states."""
 
+import os
 from collections.abc import Callable, Sequence
 from itertools import product
 from numbers import Real
@@ -17,7 +18,6 @@ from ..solvers import Report
 from ..summary import describe, indented
 from .diagnostics import Diagnostics, Suggestion, diagnose, information
 from .objects import BitOrder, as_povm, as_state
-from .readings import Pooled
 from .shots import as_confusion, as_setting, setting_effects
 from .space import Space
 from .states import States
@@ -48,16 +48,25 @@ class StateModel(nn.Module):
         self,
         space: Space,
         regression: ExactModel,
-        simulator: Simulator | None,
-        pooled: Pooled,
-        dispersion: float,
         search: Search,
+        *,
+        simulator: Simulator | None,
+        dispersion: float,
+        scatter: float,
+        spare: int,
+        blind: Tensor,
     ) -> None:
+        """`scatter`, `spare` and `blind` are those of `Pooled`."""
         super().__init__()
-        self.space, self.regression, self.simulator = space, regression, simulator
-        self.dispersion, self.search = dispersion, search
-        self._scatter, self._spare = pooled.scatter, pooled.spare
-        self.blind = nn.Buffer(pooled.blind)
+        self.space, self.regression, self.search = space, regression, search
+        self.simulator, self.dispersion = simulator, dispersion
+        self.scatter, self.spare, self.blind = scatter, spare, nn.Buffer(blind)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the pooled data and the hyperparameters to one file, for `opgp.load`."""
+        from ..storage import save
+
+        save(self, path)
 
     @property
     def report(self) -> Report:
@@ -84,8 +93,8 @@ class StateModel(nn.Module):
             self.blind,
             level,
             self.dispersion,
-            self._scatter,
-            self._spare,
+            self.scatter,
+            self.spare,
         )
 
     @torch.no_grad()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .decoupled import Decoupled, column_products
+from .factorization import Extent
 from .linalg import (
     by_parts,
     cholesky,
@@ -151,11 +152,11 @@ class KernelBand(Decoupled):
             matrix[rest, block] = matrix[block, rest].mH
 
     def _inverse_diagonals(self) -> Tensor:
-        return self._quadratics(identity(len(self.kernels[0]), self.kernels[0]), joint=False)
+        return self._quadratics(identity(len(self.kernels[0]), self.kernels[0]), "variance")
 
-    def _quadratics(self, cross: Tensor, joint: bool) -> Tensor:
+    def _quadratics(self, cross: Tensor, extent: Extent) -> Tensor:
         parts = self._forward(self._rotate(cross.mH))
-        return total(column_products(part, joint) for part in parts).movedim(0, -1)
+        return total(column_products(part, extent) for part in parts).movedim(0, -1)
 
     def explain_cost(self, cross: tuple) -> int:
         return super().explain_cost(cross) + self.factors[0][..., 0].numel()

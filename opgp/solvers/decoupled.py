@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .factorization import Extent, Factorization
+from .factorization import Extent, Factorization, grouped, is_joint
 from .linalg import (
     NotPositiveDefinite,
     cholesky,
@@ -97,8 +97,8 @@ class Decoupled(Factorization):
         """The diagonal of each P_j, (n, d)."""
 
     @abstractmethod
-    def _quadratics(self, cross: Tensor, joint: bool) -> Tensor:
-        """cross P_j cross* as (m, m, d) if `joint`, else its diagonal as (m, d)."""
+    def _quadratics(self, cross: Tensor, extent: Extent) -> Tensor:
+        """cross P_j cross* as (..., m, m, d) for a joint extent, else its diagonal as (m, d)."""
 
     def solve(self, rhs: Tensor) -> Tensor:
         return on_outputs(self.basis.matrix.mH, self._solve(on_outputs(self.basis.matrix, rhs)))
@@ -116,11 +116,14 @@ class Decoupled(Factorization):
         if term is None:
             return super().explain(cross, extent)
         mixing = mm(term.coupling, self.basis.matrix.mH)
-        quadratics = self._quadratics(term.kernel, extent == "joint")
+        quadratics = self._quadratics(term.kernel, extent)
         if extent == "variance":
             return quadratics @ squared_modulus(mixing).T
         blocks = mm(mixing * quadratics[..., None, :], mixing.mH)
-        return blocks.transpose(1, 2) if extent == "joint" else blocks
+        return blocks.transpose(-3, -2) if is_joint(extent) else blocks
+
+    def is_traceable(self, cross: Terms) -> bool:
+        return len(cross) == 1 and isinstance(cross[0], SeparableTerm)
 
     def explain_cost(self, cross: Terms) -> int:
         fast = len(cross) == 1 and isinstance(cross[0], SeparableTerm | TensorTerm)
@@ -132,9 +135,12 @@ def sole_separable(terms: Terms) -> SeparableTerm | None:
     return term if isinstance(term, SeparableTerm) else None
 
 
-def column_products(whitened: Tensor, joint: bool) -> Tensor:
-    """W* W if `joint`, else its diagonal."""
-    return whitened.mH @ whitened if joint else squared_modulus(whitened).sum(-2)
+def column_products(whitened: Tensor, extent: Extent) -> Tensor:
+    """W* W for a joint extent, else its diagonal."""
+    if not is_joint(extent):
+        return squared_modulus(whitened).sum(-2)
+    rows = grouped(whitened.mH, extent, -2)
+    return rows @ rows.mH
 
 
 class OutputCholesky(Decoupled):
@@ -166,8 +172,8 @@ class OutputCholesky(Decoupled):
     def _inverse_diagonals(self) -> Tensor:
         return torch.stack([diagonal(factor_inverse(f)).real.clone() for f in self.factors], 1)
 
-    def _quadratics(self, cross: Tensor, joint: bool) -> Tensor:
-        products = [column_products(half_solve(f, cross.mH), joint) for f in self.factors]
+    def _quadratics(self, cross: Tensor, extent: Extent) -> Tensor:
+        products = [column_products(half_solve(f, cross.mH), extent) for f in self.factors]
         return torch.stack(products, -1)
 
 
@@ -201,8 +207,9 @@ class KernelEigen(Decoupled):
     def _inverse_diagonals(self) -> Tensor:
         return squared_modulus(self.vectors) @ self.precisions
 
-    def _quadratics(self, cross: Tensor, joint: bool) -> Tensor:
+    def _quadratics(self, cross: Tensor, extent: Extent) -> Tensor:
         rotated = mm(cross, self.vectors)
-        if not joint:
+        if not is_joint(extent):
             return squared_modulus(rotated) @ self.precisions
+        rotated = grouped(rotated, extent)
         return torch.stack([(rotated * s) @ rotated.mH for s in self.precisions.T], -1)

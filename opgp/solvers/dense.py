@@ -82,6 +82,9 @@ class DenseCholesky(Factorization):
         blocks = self.factor.new_zeros(same_row.shape)
         return blocks.masked_scatter_(same_row, self._inverse[first, second])
 
+    def is_traceable(self, cross: Terms) -> bool:
+        return True
+
     def explain(self, cross: Terms, extent: Extent) -> Tensor:
         columns = self.system.columns(cross).flatten(0, 1)[self.system.index]
         whitened = half_solve(self.factor, columns).mH.unflatten(0, cross[0].shape[:2])

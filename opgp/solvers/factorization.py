@@ -10,15 +10,25 @@ from .linalg import cholesky, factor_logdet, half_solve, identity, mm, on_rows
 from .system import System
 from .terms import FactoredTerm, Terms
 
-Extent = Literal["variance", "point", "joint"]
-"""How much of a covariance is wanted: (m, e), (m, e, e) or (m, e, m, e)."""
+Extent = Literal["variance", "point", "joint"] | int
+"""How much of a covariance is wanted: (m, e), (m, e, e) or (m, e, m, e). A number g asks for the
+joint covariance within each group of g consecutive points, (m / g, g, e, g, e)."""
+
+
+def is_joint(extent: Extent) -> bool:
+    return extent not in ("variance", "point")
+
+
+def grouped(values: Tensor, extent: Extent, axis: int = 0) -> Tensor:
+    """With the axis of the points split into their groups, if the extent has any."""
+    return values.unflatten(axis, (-1, extent)) if isinstance(extent, int) else values
 
 
 def outer(left: Tensor, right: Tensor, extent: Extent) -> Tensor:
     """The wanted part of left · right*, for sides of shape (m, e, k)."""
     if extent == "point":
         return mm(left, right.mH)
-    term = FactoredTerm(left, right)
+    term = FactoredTerm(grouped(left, extent), grouped(right, extent))
     return term.diagonal().real if extent == "variance" else term.dense()
 
 
@@ -61,6 +71,10 @@ class Factorization(ABC):
             side.flatten(0, 1).mH.unflatten(0, (m, e)) for side in (columns, self.solve(columns))
         )
         return outer(left, right, extent)
+
+    def is_traceable(self, cross: Terms) -> bool:
+        """Whether autograd through `explain` is right in `cross`, and cheaper than a solve."""
+        return False
 
     def explain_cost(self, cross: Terms) -> int:
         """How many numbers `explain` holds for each new point, which sets the size of a chunk."""

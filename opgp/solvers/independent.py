@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .decoupled import column_products
-from .factorization import Extent, Factorization
+from .factorization import Extent, Factorization, is_joint
 from .linalg import cholesky, diagonal, factor_logdet, factor_solve, half_solve, mm
 from .system import System
 from .terms import SeparableTerm, Terms, total
@@ -75,11 +75,11 @@ class IndependentOutputs(Factorization):
         if not have_diagonal_couplings(cross):
             return super().explain(cross, extent)
         whitened = half_solve(self.factors, self._by_output(cross).mH)
-        products = self._placed(column_products(whitened, extent == "joint"))
+        products = self._placed(column_products(whitened, extent))
         if extent == "variance":
             return products
         blocks = torch.diag_embed(products)
-        return blocks.transpose(1, 2) if extent == "joint" else blocks
+        return blocks.transpose(-3, -2) if is_joint(extent) else blocks
 
     def explain_cost(self, cross: Terms) -> int:
         n, d = self.system.shape

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .choice import Solver, choose
-from .factorization import Extent, Factorization
+from .factorization import Extent, Factorization, is_joint
 from .linalg import NotPositiveDefinite, jitters, mm, slices
 from .system import System
 from .terms import Terms, flatten, rebuild, tensors_of
@@ -112,6 +112,10 @@ class Inverse:
 
     def explain(self, cross: Terms, extent: Extent) -> Tensor:
         """See `Factorization.explain`."""
+        if self.factorization.is_traceable(cross) and not any(
+            t.requires_grad for t in self.system.tensors
+        ):
+            return self.factorization.explain(cross, extent)
         kinds = [type(term) for term in cross]
         tensors = *tensors_of(cross), *self.system.tensors
         return _Explain.apply(self.factorization, kinds, extent, *tensors)
@@ -187,12 +191,12 @@ class _Explain(torch.autograd.Function):
         system, (m, e, _, _) = ctx.factorization.system, ctx.cross[0].shape
         leaves = [tensor.detach().requires_grad_() for tensor in tensors_of(ctx.cross)]
         cross, sums = rebuild(map(type, ctx.cross), leaves), None
-        step = m if ctx.extent == "joint" else _CHUNK // (math.prod(system.shape) * e)
+        step = m if is_joint(ctx.extent) else _CHUNK // (math.prod(system.shape) * e)
         for rows in slices(m, step):
             with torch.enable_grad():
                 columns = system.columns(tuple(term.select(rows, slice(None)) for term in cross))
             solved = ctx.factorization.solve(columns.detach())
-            weighted = _weighted(solved, upstream[rows], ctx.extent)
+            weighted = _weighted(solved, upstream if step == m else upstream[rows], ctx.extent)
             pull = 2 * (weighted if columns.is_complex() else weighted.real)
             parts = list(torch.autograd.grad(columns, leaves, pull))
             if any(ctx.needs_input_grad[3 + len(leaves) :]):
@@ -207,7 +211,8 @@ def _weighted(solved: Tensor, upstream: Tensor, extent: Extent) -> Tensor:
     flat = solved.flatten(0, 1)
     if extent == "variance":
         weighted = flat * upstream.flatten()
-    elif extent == "point":
+    elif extent != "joint":
+        upstream = upstream if extent == "point" else flatten(upstream)
         by_point = flat.unflatten(1, upstream.shape[:2]).transpose(0, 1)
         weighted = mm(by_point, (upstream + upstream.mH) / 2).transpose(0, 1)
     else:

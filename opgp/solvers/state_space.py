@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..arrays import correlation, deviations
 from .decoupled import Basis
-from .factorization import Extent, Factorization
+from .factorization import Extent, Factorization, is_joint
 from .kalman import Adjoint, Stretch
 from .linalg import (
     diagonal,
@@ -230,7 +230,7 @@ class KalmanSmoother(Factorization):
         )
 
     def explain(self, cross: Terms, extent: Extent) -> Tensor:
-        if extent == "joint" or not self._is_own(cross):
+        if is_joint(extent) or not self._is_own(cross):
             return super().explain(cross, extent)
         # A new value is a combination of the state at its time, which is smoothed like any other.
         gains = []

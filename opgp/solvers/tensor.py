@@ -46,4 +46,4 @@ class TensorEigen(KernelEigen):
             return super().explain(cross, extent)
         pairs = zip(term.tensors[1:], self.rotations, strict=True)
         mixings = [squared_modulus(mm(coupling, rotation)) for coupling, rotation in pairs]
-        return on_kronecker(mixings, self._quadratics(term.kernel, joint=False).T).T
+        return on_kronecker(mixings, self._quadratics(term.kernel, "variance").T).T

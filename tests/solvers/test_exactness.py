@@ -51,6 +51,14 @@ def check(case, solver, gradients=True):
             totals = ((weights * value).real.sum() for value in (actual, expected))
             assert_same_gradients(*totals, [x, *case.leaves])
 
+    pairs = torch.stack([covariance[:2, :, :2], covariance[2:, :, 2:]])
+    weights = normal(*pairs.shape, complex=pairs.is_complex())
+    for process, leaves in (posterior, [x, *case.leaves]), (posterior.as_constant(), [x]):
+        actual = process.predict(x.view(2, 2, -1)).covariance.reshape(pairs.shape)
+        assert_close(actual, pairs)
+        if gradients:
+            assert_same_gradients(*((weights * v).real.sum() for v in (actual, pairs)), leaves)
+
     inverse = posterior.conditioning().inverse
     n, q = inverse.system.shape
     units = inverse.system.mask(torch.eye(n * q, dtype=torch.float64).view(n, q, -1))

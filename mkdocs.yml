@@ -1,0 +1,52 @@
+site_name: opgp
+site_description: Exact, fast Gaussian processes with operator-valued kernels
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false
+markdown_extensions: [tables, fenced_code]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_root_heading: true
+            heading_level: 3
+            merge_init_into_class: true
+            docstring_options: {warn_missing_types: false}
+nav:
+  - index.md
+  - Tutorials:
+      - Multi-task regression: tutorial.md
+      - PyTorch models: gpytorch.md
+      - Quantum states: quantum.md
+      - Curves and measures: curves-and-measures.md
+      - Operator theory: operator-theory.md
+  - Manual:
+      - regression.md
+      - tables.md
+      - saving.md
+      - adapters.md
+      - kernels.md
+      - catalogue.md
+      - processes.md
+      - functions.md
+      - ridge.md
+      - joint.md
+      - tests-and-scores.md
+      - quantum-reference.md
+      - solvers.md
+      - scale.md
+  - Reference:
+      - api.md
+      - from-gpytorch.md
+      - limits.md
+      - results.md
+      - paper.md
+      - architecture.md

@@ -1,0 +1,185 @@
+"""A fitted model for BoTorch's acquisition functions."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from botorch.acquisition.objective import PosteriorTransform
+from botorch.models.model import FantasizeMixin
+from botorch.models.model import Model as BaseModel
+from botorch.posteriors import GPyTorchPosterior, Posterior, TransformedPosterior
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from linear_operator.operators import CholLinearOperator, TriangularLinearOperator
+from torch import Tensor
+
+from .arrays import require_finite, some
+from .evidence import noise_matrix
+from .models import ExactModel
+from .solvers.linalg import half_solve, semidefinite_root
+from .solvers.terms import flatten
+from .transforms import log_variances
+
+__all__ = ["Model"]
+
+
+class _Fantasies(NamedTuple):
+    """Further observations, each with batch axes of its own, on the modelled scale."""
+
+    x: Tensor  # (..., n, p)
+    y: Tensor  # (..., n, d)
+    noise: Tensor  # (..., n, d), on top of the learned
+
+
+def _joined(first: Tensor, second: Tensor) -> Tensor:
+    batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+    return torch.cat([first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)], -2)
+
+
+class Model(BaseModel, FantasizeMixin):
+    """A BoTorch model with d correlated outputs, in the units of x and y.
+
+    Args:
+        model: a real `ExactModel`, as from `opgp.fit`. Later training does not reach this one.
+    """
+
+    likelihood = None  # FantasizeMixin asks for it
+
+    def __init__(self, model: ExactModel) -> None:
+        super().__init__()
+        if not isinstance(model, ExactModel):
+            raise TypeError(
+                f"model must be an ExactModel, as from opgp.fit, not {type(model).__name__}."
+            )
+        data = model.process.data
+        assert data is not None
+        with torch.no_grad():
+            evidence = model.prior.evidence(data)
+            if (
+                model.complex
+                or evidence.noise_kernels
+                or any(s.rows is not None for s in data.sources)
+            ):
+                raise ValueError(
+                    "BoTorch needs real outputs, with noise that is drawn anew for each row."
+                )
+            model.process.conditioning()
+            self.process, self.log = (
+                model.process.snapshot().as_constant(),
+                model.transform == "log",
+            )
+            variances = model.prior.predict(some(evidence.x, 50)).variance
+            self.variances = torch.nn.Buffer(variances.mean(0))
+            learned = [noise_matrix(source, evidence.dtype, data.d) for source in data.sources]
+            self.noise = torch.nn.Buffer(sum(learned, 0 * self.variances.diag()))
+            known = self.variances.new_zeros(1, data.d)
+            if data.noise is not None:
+                known = known + (
+                    data.noise.mean(0) if data.directions is None else data.noise.mean()
+                )
+            if data.noise_covariance is not None:
+                known = known + data.noise_covariance.mean(0).diag()
+            self.known_noise = torch.nn.Buffer(known)
+        self.fantasies: _Fantasies | None = None
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.noise)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size() if self.fantasies is None else self.fantasies.y.shape[:-2]
+
+    def _law(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Before any fantasies: the mean (..., m, d) and the covariance (..., md, md)."""
+        law, size = self.process.predict(x), x.shape[-2] * self.num_outputs
+        return law.mean.view(*x.shape[:-1], -1), law.covariance.view(*x.shape[:-2], size, size)
+
+    def _with_noise(self, covariance: Tensor, known: Tensor, m: int) -> Tensor:
+        learned = torch.eye(m).to(self.noise).kron(self.noise)
+        known = known.expand(*known.shape[:-2], m, self.num_outputs)
+        return covariance + learned + torch.diag_embed(known.flatten(-2))
+
+    def _root(self, covariance: Tensor, variances: Tensor) -> Tensor:
+        """Rounding is relative to the prior's variances, so any jitter is too."""
+        own = covariance.diagonal(dim1=-2, dim2=-1)
+        return semidefinite_root(
+            covariance, own.maximum(variances.repeat(own.shape[-1] // len(variances)))
+        )
+
+    def _conditioned(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.fantasies is None:
+            return self._law(x)
+        old, y, known = self.fantasies
+        (n, d), (mean, covariance) = y.shape[-2:], self._law(_joined(old, x))
+        before, after = slice(n * d), slice(n * d, None)
+        root = self._root(
+            self._with_noise(covariance[..., before, before], known, n), self.variances
+        )
+        link = half_solve(root, covariance[..., before, after])
+        surprise = half_solve(root, (y - mean[..., :n, :]).flatten(-2)[..., None])
+        shift = (link.mT @ surprise)[..., 0].unflatten(-1, (x.shape[-2], d))
+        return mean[..., n:, :] + shift, covariance[..., after, after] - link.mT @ link
+
+    def _modelled(self, noise: Tensor, values: Tensor) -> Tensor:
+        """Variances of y as those of the modelled values."""
+        return log_variances(noise.to(values), values.exp()) if self.log else noise.to(values)
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> Posterior:
+        """The joint law at X, (..., m, p), differentiable in X.
+
+        `observation_noise` adds the learned noise, and with it either the variances given,
+        (..., m, d), or the mean of those that came with the data.
+        """
+        (mean, covariance), m = self._conditioned(X.to(self.noise)), X.shape[-2]
+        if isinstance(observation_noise, Tensor):
+            covariance = self._with_noise(covariance, self._modelled(observation_noise, mean), m)
+        elif observation_noise:
+            covariance = self._with_noise(covariance, self.known_noise, m)
+        variances: Tensor = self.variances
+        if output_indices is not None:
+            blocks = covariance.unflatten(-1, (m, -1)).unflatten(-3, (m, -1))
+            covariance = flatten(blocks[..., output_indices, :, :][..., output_indices])
+            mean, variances = mean[..., output_indices], variances[output_indices]
+        root = self._root(covariance, variances).to(X).expand(*mean.shape[:-2], -1, -1)
+        lazy, mean = CholLinearOperator(TriangularLinearOperator(root)), mean.to(X)
+        if len(variances) == 1:
+            result: Any = GPyTorchPosterior(MultivariateNormal(mean[..., 0], lazy))
+        else:
+            result = GPyTorchPosterior(MultitaskMultivariateNormal(mean, lazy))
+        if self.log:
+            result = TransformedPosterior(
+                result,
+                sample_transform=torch.exp,
+                mean_transform=lambda mean, variance: (mean + variance / 2).exp(),
+                variance_transform=lambda mean, variance: (
+                    variance.expm1() * (2 * mean + variance).exp()
+                ),
+            )
+        return result if posterior_transform is None else posterior_transform(result)
+
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **_: Any
+    ) -> "Model":
+        """A model that has also seen Y, (..., n, d), at X, (..., n, p). Batch axes broadcast.
+
+        It is meant for a few points. For real data, and for gaps, wrap `model.update` instead.
+        """
+        if Y.shape[-2:] != (X.shape[-2], self.num_outputs):
+            wanted = X.shape[-2], self.num_outputs
+            raise ValueError(f"Y must end in the shape {wanted}, not {tuple(Y.shape)}.")
+        y = Y.to(self.noise).log() if self.log else Y.to(self.noise)
+        require_finite(y, "log Y" if self.log else "Y", "for gaps, use ExactModel.update")
+        known = self.known_noise if noise is None else self._modelled(noise, y)
+        known = known.expand(*known.shape[:-2], *y.shape[-2:])
+        y = y.expand(*torch.broadcast_shapes(X.shape[:-2], y.shape[:-2], self.batch_shape), -1, -1)
+        new, result = _Fantasies(X.to(y), y, known), copy.copy(self)
+        result.fantasies = (
+            new if self.fantasies is None else _Fantasies(*map(_joined, self.fantasies, new))
+        )
+        return result

@@ -1,0 +1,265 @@
+"""Pictures of models, with matplotlib. Each function returns the figure, and takes `axes=`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from .arrays import ArrayLike, as_tensor, correlation, some
+from .models import ExactModel
+from .prediction import Prediction
+from .quantum import States
+from .quantum.objects import listed
+from .solvers.terms import total
+
+__all__ = ["calibration", "correlations", "predictions", "trajectories", "vector_field"]
+
+MAX_PANELS = 24
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # names are never markup
+
+
+def _panels(count: int, axes: Any, size: tuple[float, float], across: int = 1) -> list[Axes]:
+    if axes is not None:
+        if len(given := list(np.ravel(axes))) != count:
+            raise ValueError(f"axes must hold {count} Axes, not {len(given)}.")
+        return given
+    if not 0 < count <= MAX_PANELS:
+        raise ValueError(f"That is {count} panels; choose from 1 to {MAX_PANELS} to show.")
+    across = max(across, math.ceil(count / 6))
+    down = math.ceil(count / across)
+    figure = pyplot.figure(figsize=(size[0] * across, size[1] * down + 0.5), layout="constrained")
+    return [figure.add_subplot(down, across, i + 1) for i in range(count)]
+
+
+def _figure(axes: Axes) -> Any:
+    return axes.get_figure(root=True)
+
+
+def _names(model: ExactModel) -> list[str]:
+    named = model.schema.outputs if len(model.schema.outputs or ()) == model.data.d else None
+    return list(named or (f"output {i}" for i in range(model.data.d)))
+
+
+def _input_names(model: ExactModel) -> list[str]:
+    inputs, p = model.schema.inputs, model.data.x.shape[1]
+    if inputs is None:
+        return ["x"] if p == 1 else [f"x[{i}]" for i in range(p)]
+    return [c.name + " (UTC)" * ("with a" in c.kind) if c.origin else str(c) for c in inputs]
+
+
+def _table(values: Tensor) -> np.ndarray:
+    return values.numpy(force=True).reshape(len(values), -1)
+
+
+def _observed(model: ExactModel) -> np.ndarray:
+    """(n, d): the values that are single outputs, and NaN elsewhere."""
+    data = model.data
+    if data.directions is None:
+        return _table(data.values)
+    picks = (data.directions == 1) & (data.directions.count_nonzero(-1) == 1)[..., None]
+    return _table(data.values[..., None].where(picks, torch.nan).nanmean(1))
+
+
+def _band(axes: Axes, x: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Any:
+    (line,) = axes.plot(x, mean, linewidth=1.3)
+    axes.fill_between(x, lower, upper, color=line.get_color(), alpha=0.25, linewidth=0)
+    return line
+
+
+@torch.no_grad()
+def predictions(
+    model: ExactModel,
+    x: ArrayLike | None = None,
+    *,
+    along: str | int | None = None,
+    outputs: Sequence[str | int] | None = None,
+    level: float = 0.95,
+    noisy: bool = False,
+    axes: Any = None,
+) -> Figure:
+    """Each output against one input: the mean, a band, and the data if there is no other input.
+
+    Args:
+        x: where to predict. By default across the data, with other inputs at their medians.
+        along: the input on the horizontal axis, by name or position, if there are several.
+        outputs: which to show, by name or position.
+        noisy: whether the band is for new observations.
+    """
+    known, inputs, names = model.data.x, model.schema.inputs, _names(model)
+    if along is None and known.shape[1] > 1:
+        raise ValueError(f"The model has {known.shape[1]} inputs; choose one with along=.")
+    column = _position(
+        along or 0, [c.name for c in inputs] if inputs else _input_names(model), "along"
+    )
+    if x is None:
+        points = known.median(0).values.repeat(500, 1)
+        points[:, column] = (
+            torch.linspace(0, 1, 500).to(known) * np.ptp(_table(known)[:, column])
+            + known[:, column].min()
+        )
+    else:
+        points = model.prior.kernel.encode(model.schema.points(x))
+    law = model.predict(points := points[points[:, column].argsort()], noisy=noisy)
+    curves, seen = [_table(v) for v in (law.mean, *law.interval(level))], _observed(model)
+    new, old = (_table(part)[:, column] for part in (points, known))
+    new, old = (inputs[column].restore(part) if inputs else part for part in (new, old))
+    chosen = [
+        _position(key, names, "outputs")
+        for key in (range(len(names)) if outputs is None else outputs)
+    ]
+    panels = _panels(len(chosen), axes, (8, 1.9))
+    for panel, i in zip(panels, chosen, strict=True):
+        parts = (np.real, np.imag) if model.complex else (np.real,)
+        lines = [_band(panel, new, *(part(curve[:, i]) for curve in curves)) for part in parts]
+        for part, line in zip(parts, lines, strict=True) if known.shape[1] == 1 else ():
+            colour, present = line.get_color() if model.complex else "black", ~np.isnan(seen[:, i])
+            panel.plot(
+                old[present], part(seen[present, i]), ".", color=colour, markersize=2.5, zorder=1
+            )
+        if model.complex:
+            panel.legend(lines, ["real", "imaginary"])
+        if new.dtype.kind == "M":
+            panel.xaxis.set_major_formatter(ConciseDateFormatter(panel.xaxis.get_major_locator()))
+        panel.set_ylabel(names[i], **_PLAIN)
+    panels[-1].set_xlabel(_input_names(model)[column], **_PLAIN)
+    return _figure(panels[0])
+
+
+def _position(key: str | int, names: list[str], argument: str) -> int:
+    if key in names:
+        return names.index(str(key))
+    if isinstance(key, str) or not 0 <= key < len(names):
+        raise ValueError(f"{argument} has {key!r}, which is none of {names} or their positions.")
+    return key
+
+
+@torch.no_grad()
+def correlations(model: ExactModel, *, axes: Any = None) -> Figure:
+    """Between the outputs at a point: of the signal, averaged over the data, and of learned noise.
+
+    For a complex model it shows their moduli.
+    """
+    x = some(model.prior.evidence(model.data).x, 100)[:, None]
+    matrices = {
+        "Signal": total(t.dense()[:, 0, :, 0] for t in model.prior.kernel.terms(x, x)).mean(0)
+    }
+    if (noise := model.learned_noise) is not None:
+        matrices["Noise"] = noise(x.dtype)
+    panels, names = _panels(len(matrices), axes, (4.6, 3.8), len(matrices)), _names(model)
+    for panel, (title, matrix) in zip(panels, matrices.items(), strict=True):
+        values = _table(correlation(matrix).abs() if matrix.is_complex() else correlation(matrix))
+        image = panel.imshow(values, cmap="RdBu_r", vmin=-1, vmax=1)
+        panel.set_title(title + ", modulus" * matrix.is_complex())
+        if len(names) <= 30:
+            panel.set_xticks(range(len(names)), names, rotation=45, ha="right", **_PLAIN)
+            panel.set_yticks(range(len(names)), names, **_PLAIN)
+        for (i, j), value in np.ndenumerate(values) if len(names) <= 8 else ():
+            colour = "white" if abs(value) > 0.6 else "black"
+            panel.text(j, i, f"{value:.2f}", ha="center", va="center", color=colour, fontsize=8)
+    _figure(panels[0]).colorbar(image, ax=panels, label="correlation")
+    return _figure(panels[0])
+
+
+@torch.no_grad()
+def calibration(
+    model: ExactModel,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    *,
+    noise: ArrayLike | None = None,
+    axes: Any = None,
+) -> Figure:
+    """How often intervals hold new observations, against how often they should, for each output.
+
+    It uses the held-out x and y, with their known `noise`, or else leaves each row out in turn.
+    """
+    if (x is None) != (y is None):
+        raise ValueError("Pass both x and y, or neither.")
+    law: Prediction = model.loo() if x is None else model.predict(x, noisy=True, noise=noise)
+    truth = model.data.y if x is None else as_tensor(model.schema.values(y, "y", partial=True), "y")
+    if len(truth) != len(law.mean) or truth.numel() != law.mean.numel():
+        raise ValueError(f"y must have shape {tuple(law.mean.shape)}, not {tuple(truth.shape)}.")
+    values, levels, shares = _table(truth), np.linspace(0.02, 0.98, 49), []
+    for level in levels:
+        lower, upper = map(_table, law.interval(level))
+        parts = (np.real, np.imag) if model.complex else (np.real,)
+        inside = np.mean([(p(lower) <= p(values)) & (p(values) <= p(upper)) for p in parts], 0)
+        shares.append(np.ma.masked_array(inside, np.isnan(values)).mean(0).filled(np.nan))
+    (panel,) = _panels(1, axes, (4.6, 4))
+    panel.plot([0, 1], [0, 1], "k:", linewidth=1)
+    lines = panel.plot(levels, shares)
+    if len(lines) == model.data.d <= 12 and law.mean.ndim > 1:
+        for text in panel.legend(lines, _names(model)).get_texts():
+            text.set(**_PLAIN)
+    panel.set(xlabel="probability of the interval", ylabel="share of values inside", aspect="equal")
+    return _figure(panel)
+
+
+@torch.no_grad()
+def vector_field(model: ExactModel, *, arrows: int = 20, axes: Any = None) -> Figure:
+    """The first two outputs as arrows over the first two inputs, on the deviation of that vector.
+
+    The data are in red. Further inputs are held at their medians.
+    """
+    known = model.data.x
+    if min(known.shape[1], model.data.d) < 2 or model.complex:
+        raise ValueError("A vector field needs at least two inputs and two real outputs.")
+    old = _table(known)
+    east, north = np.meshgrid(
+        *(np.linspace(old[:, i].min(), old[:, i].max(), arrows) for i in (0, 1))
+    )
+    points = known.median(0).values.repeat(east.size, 1)
+    points[:, :2] = torch.from_numpy(np.column_stack([east.ravel(), north.ravel()]))
+    law, (panel,) = model.predict(points), _panels(1, axes, (6.4, 4.8))
+    mean, deviation = _table(law.mean)[:, :2], np.sqrt(_table(law.variance)[:, :2].sum(1))
+    image = panel.contourf(east, north, deviation.reshape(east.shape), 12, cmap="Blues", alpha=0.7)
+    style: dict[str, Any] = {
+        "scale": arrows * (np.hypot(*mean.T).max() or 1),
+        "angles": "xy",
+        "width": 0.003,
+    }
+    panel.quiver(east, north, *mean.T, **style)
+    step = 1 + len(old) // 300
+    panel.quiver(*old[::step, :2].T, *_observed(model)[::step, :2].T, color="tab:red", **style)
+    _figure(panel).colorbar(image, ax=panel, label="standard deviation")
+    panel.set_xlabel(_input_names(model)[0], **_PLAIN)
+    panel.set_ylabel(_input_names(model)[1], **_PLAIN)
+    return _figure(panel)
+
+
+def trajectories(
+    states: States, operators: Any = None, *, along: int = 0, level: float = 0.95, axes: Any = None
+) -> Figure:
+    """Expectation values of predicted states against a column of s, with bands.
+
+    By default each qubit has a panel with its three Bloch components. `operators` share one panel.
+    """
+    count = len(states.space.dims)
+    if operators is not None:
+        groups = {"": listed(operators)}
+    elif states.space.is_qubits:
+        groups = {
+            f"qubit {q}": ["I" * q + c + "I" * (count - q - 1) for c in "XYZ"] for q in range(count)
+        }
+    else:
+        raise ValueError("Only qubits have Bloch components; pass operators.")
+    s, panels = _table(states.s)[:, along], _panels(len(groups), axes, (8, 2.8))
+    order = s.argsort()
+    for panel, (title, group) in zip(panels, groups.items(), strict=True):
+        law = states.expect(group)
+        curves = np.stack([_table(v)[order] for v in (law.mean, *law.interval(level))])
+        lines = [_band(panel, s[order], *curves[..., i]) for i in range(len(group))]
+        names = [o if isinstance(o, str) else f"operator {i}" for i, o in enumerate(group)]
+        panel.legend(
+            lines, [f"⟨{name}⟩" for name in names], loc="center left", bbox_to_anchor=(1, 0.5)
+        )
+        panel.set_ylabel(title)
+    panels[-1].set_xlabel("s")
+    return _figure(panels[0])

@@ -1,0 +1,158 @@
+"""Estimators for scikit-learn's pipelines and searches. They take and return NumPy arrays."""
+
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel, MaternKernel
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+
+from .arrays import ArrayLike, spread
+from .fitting import fit
+from .kernel_ridge import ridge
+from .kernels import Separable
+from .kernels.stock import is_scalar
+from .modules import independent_copy
+from .observations import Observations
+from .solvers import Solver
+
+__all__ = ["GaussianProcessRegressor", "RidgeRegressor"]
+
+_TARGETS = {"ensure_2d": False, "dtype": np.float64, "ensure_all_finite": "allow-nan"}
+
+
+class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    def _training_data(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        x, y = validate_data(self, X, y, validate_separately=({"dtype": np.float64}, _TARGETS))
+        check_consistent_length(x, y)
+        return x, y
+
+    def _new_points(self, X: ArrayLike) -> np.ndarray:
+        check_is_fitted(self)
+        return validate_data(self, X, dtype=np.float64, reset=False)
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """R², averaged over the outputs, on the values of y that are not NaN."""
+        found = self.predict(X)
+        found, truth = (v.reshape(len(v), -1).T for v in (found, check_array(y, **_TARGETS)))
+        check_consistent_length(found.T, truth.T)
+        weights = np.ones(truth.shape[1]) if sample_weight is None else np.asarray(sample_weight)
+        scores = [
+            r2_score(values[seen], estimates[seen], sample_weight=weights[seen])
+            for values, estimates, seen in zip(truth, found, ~np.isnan(truth), strict=True)
+            if seen.sum() > 1
+        ]
+        return float(np.mean(scores)) if scores else np.nan
+
+
+class GaussianProcessRegressor(_Regressor):
+    """`opgp.fit` as an estimator. y is (n,) or (n, d), with NaN for gaps.
+
+    The arguments are those of `opgp.fit`. `output_transform` is its `transform`, a name that
+    scikit-learn keeps for transformers.
+
+    Attributes:
+        model_: the fitted `ExactModel`.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        mean: Any = None,
+        noise: ArrayLike | None = None,
+        excess_noise: bool = True,
+        output_transform: Literal["log"] | None = None,
+        solver: Solver | None = None,
+        max_steps: int = 1000,
+    ) -> None:
+        self.kernel, self.mean, self.noise, self.excess_noise = kernel, mean, noise, excess_noise
+        self.output_transform, self.solver, self.max_steps = output_transform, solver, max_steps
+
+    def fit(self, X: ArrayLike, y: ArrayLike, noise: ArrayLike | None = None) -> Self:
+        """`noise` gives known variances for each row or value, which a search splits with X."""
+        self.model_ = fit(
+            *self._training_data(X, y),
+            kernel=self.kernel,
+            mean=self.mean,
+            noise=self.noise if noise is None else noise,
+            excess_noise=self.excess_noise,
+            transform=self.output_transform,
+            solver=self.solver,
+            max_steps=self.max_steps,
+        )
+        return self
+
+    def predict(
+        self, X: ArrayLike, return_std: bool = False, return_cov: bool = False, noisy: bool = False
+    ) -> Any:
+        """The mean, and on request the deviations or each output's covariance, (m, m, d).
+
+        They are those of the function itself, or if `noisy` of new observations.
+        """
+        if return_std and return_cov:
+            raise ValueError("At most one of return_std and return_cov can be requested.")
+        x = self._new_points(X)
+        law = self.model_.predict(x, noisy=noisy)
+        if return_cov:
+            joint = law.covariance
+            return law.mean.numpy(), (joint.diagonal(0, 1, 3) if joint.ndim > 2 else joint).numpy()
+        return (law.mean.numpy(), law.stddev.numpy()) if return_std else law.mean.numpy()
+
+    def sample_y(self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+        """Joint draws of the function, (m, d, n_samples) or (m, n_samples)."""
+        x, seed = self._new_points(X), int(check_random_state(random_state).randint(2**31))
+        draws = self.model_.predict(x).sample(
+            n_samples, generator=torch.Generator().manual_seed(seed)
+        )
+        return draws.movedim(0, -1).numpy()
+
+
+class RidgeRegressor(_Regressor):
+    """`opgp.ridge` as an estimator. y is (n,) or (n, d), with NaN for gaps. Nothing is learned.
+
+    Args:
+        kernel: operator-valued, or scalar for the same on each output. By default Matérn-5/2.
+        alpha: the penalty.
+        lengthscale: of the default kernel, as a multiple of √p deviations of each column.
+        fit_intercept: whether to take each output's mean out first.
+
+    Attributes:
+        ridge_: the fit of y less `intercept_`.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        alpha: float = 1.0,
+        lengthscale: float = 1.0,
+        fit_intercept: bool = True,
+        solver: Solver | None = None,
+    ) -> None:
+        self.kernel, self.alpha, self.lengthscale = kernel, alpha, lengthscale
+        self.fit_intercept, self.solver = fit_intercept, solver
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        data = Observations(*self._training_data(X, y))
+        if not 0 < self.lengthscale < np.inf:
+            raise ValueError(f"lengthscale must be positive, not {self.lengthscale}.")
+        if self.kernel is None:
+            kernel = MaternKernel(ard_num_dims=data.x.shape[1]).double()
+            kernel.lengthscale = self.lengthscale * data.x.shape[1] ** 0.5 * spread(data.x)
+        else:
+            kernel = independent_copy(self.kernel)
+        if is_scalar(kernel, data.x):
+            kernel = Separable(kernel, np.eye(data.d))
+        centre = data.y.nanmean(0).nan_to_num() * self.fit_intercept
+        centred = data.replace(y=data.y - centre)
+        self.ridge_ = ridge(kernel, centred, penalty=self.alpha, solver=self.solver)
+        self.intercept_ = centre.numpy()
+        return self
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        x = self._new_points(X)
+        return self.ridge_.predict(x).numpy() + self.intercept_

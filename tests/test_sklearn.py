@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+from gpytorch.kernels import MaternKernel, RBFKernel
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import opgp
+from opgp.sklearn import GaussianProcessRegressor, RidgeRegressor
+from tests.reference import assert_close
+
+RNG = np.random.default_rng(0)
+X = RNG.uniform(size=(60, 2))
+Y = np.sin(4 * X) + 0.05 * RNG.normal(size=(60, 2))
+GAPPY = np.where(RNG.uniform(size=Y.shape) < 0.2, np.nan, Y)
+
+
+@pytest.mark.parametrize("estimator", [GaussianProcessRegressor(), RidgeRegressor()], ids=repr)
+def test_check_estimator(estimator):
+    assert check_estimator(estimator, on_skip=None)
+
+
+def test_predictions_are_those_of_fit():
+    law = opgp.fit(X, GAPPY, kernel=RBFKernel()).predict(X[:3])
+    estimator = GaussianProcessRegressor(RBFKernel()).fit(X, GAPPY)
+    mean, deviation = estimator.predict(X[:3], return_std=True)
+    assert_close(mean, law.mean)
+    assert_close(deviation, law.stddev)
+    assert_close(estimator.predict(X[:3], return_cov=True)[1][..., 1], law.covariance[:, 1, :, 1])
+    assert_close(estimator.sample_y(X[:3], 4000).std(-1), deviation, 0.1)
+
+
+def test_ridge_is_scikit_learns_on_independent_outputs():
+    kernel = RBFKernel().double()
+    kernel.lengthscale = 0.5
+    ours = RidgeRegressor(kernel, alpha=0.3, fit_intercept=False).fit(X, Y)
+    assert_close(
+        ours.predict(X), KernelRidge(0.3, kernel="rbf", gamma=2).fit(X, Y).predict(X), 1e-7
+    )
+
+
+def test_pipelines_and_searches_with_gaps():
+    pipeline = make_pipeline(StandardScaler(), GaussianProcessRegressor())
+    grid = {"gaussianprocessregressor__kernel": [MaternKernel(0.5), RBFKernel()]}
+    noise = {"gaussianprocessregressor__noise": np.full(60, 1e-3)}
+    search = GridSearchCV(pipeline, grid, cv=2, error_score="raise").fit(X, GAPPY, **noise)
+    assert search.best_score_ > 0.9
+    assert search.predict(
+        X[:2],
+    ).shape == (2, 2)
+    assert cross_val_score(RidgeRegressor(alpha=0.01), X, GAPPY, cv=3).min() > 0.9

@@ -1,0 +1,151 @@
+"""DataFrames give the result of clean arrays, or an error that names the column."""
+
+import datetime
+import decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from gpytorch.kernels import MaternKernel
+
+import opgp
+from tests.reference import assert_close
+
+RNG = np.random.default_rng(0)
+X = np.column_stack([np.arange(30.0), RNG.integers(5, size=30)])
+Y = np.column_stack([10 * np.sin(X[:, 0] / 4), X[:, 1] + np.cos(X[:, 0] / 4)])
+Y = (Y + RNG.normal(0, [1, 0.2], (30, 2))).round(2)
+Y[3:8, 1] = np.nan
+INPUTS, OUTPUTS = ["day", "dose"], ["size", "$mass_"]
+TABLE = pd.DataFrame(np.hstack([X, Y]), columns=INPUTS + OUTPUTS, index=np.arange(30)[::-1] + 100)
+HOURS = pd.date_range(
+    "2024-03-20", periods=30, freq="24h", tz="Europe/Berlin"
+)  # over a clock change
+
+
+def fit(*args, **options):
+    return opgp.fit(*args, kernel=MaternKernel(ard_num_dims=2), **options)
+
+
+@pytest.fixture(scope="module")
+def clean():
+    return fit(X, Y).predict(X[:4])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fit(TABLE[INPUTS], TABLE[OUTPUTS])
+
+
+FORMS = {
+    "pandas": lambda: TABLE,
+    "nullable": TABLE.convert_dtypes,
+    "arrow": lambda: TABLE.convert_dtypes(dtype_backend="pyarrow"),
+    "objects": lambda: TABLE.convert_dtypes().astype(object),
+    "decimals": lambda: TABLE.assign(size=[decimal.Decimal(str(v)) for v in Y[:, 0]]),
+    "times": lambda: TABLE.assign(day=HOURS.tz_convert("UTC").tz_localize(None)),
+    "time zone": lambda: TABLE.assign(day=HOURS),
+    "seconds": lambda: TABLE.assign(day=HOURS.as_unit("s")),
+    "dates": lambda: TABLE.assign(day=[datetime.date(1500, 1, 1 + i) for i in range(30)]),
+    "durations": lambda: TABLE.assign(day=HOURS - HOURS[0]),
+}
+
+
+@pytest.mark.parametrize("convert", [lambda t: t, pl.from_pandas], ids=["pandas", "polars"])
+@pytest.mark.parametrize("form", FORMS)
+def test_tables_as_users_hold_them(form, convert, clean):
+    table = convert(FORMS[form]())
+    law = fit(table[INPUTS], table[OUTPUTS]).predict(table[table.columns[::-1]].head(4))
+    assert_close(law.mean, clean.mean)
+    frame = law.to_frame("stddev")
+    assert type(frame) is type(table)
+    assert list(frame.columns) == list(law.names) == OUTPUTS
+    assert_close(frame.to_numpy().copy(), clean.stddev)
+
+
+def test_names_and_the_index_are_carried(model):
+    assert model.predict(TABLE[5:7]).to_frame("upper").index.tolist() == [124, 123]
+    assert model.fill().to_frame()["size"].equals(TABLE["size"])
+    assert model.loo().to_frame().isna().equals(TABLE[OUTPUTS].isna())
+    assert "day, dose" in str(model) and "size, $mass_" in str(model)
+    assert_close(model.predict(X).mean, model.predict(TABLE).mean)
+
+
+def test_update_and_noise_match_columns_by_name():
+    noise = pd.DataFrame({"$mass_": 0.01, "size": 4.0}, index=TABLE.index)
+    expected = fit(X, Y, noise=[4.0, 0.01]).update(X[:1], [[np.nan, 9]], noise=[[0, 0.5]])
+    new = TABLE[:1].assign(**{"$mass_": 9.0})
+    for given in noise, noise.iloc[0]:
+        found = fit(TABLE[INPUTS], TABLE[OUTPUTS], noise=given)
+        found = found.update(new, new[["$mass_"]], noise=new[["$mass_"]] / 18)
+        assert_close(found.predict(TABLE).mean, expected.predict(X).mean)
+
+
+def test_one_instant_in_any_zone_is_one_point():
+    found = opgp.fit(HOURS, pd.Series(Y[:, 0], name="size"), kernel=MaternKernel())
+    expected = found.predict(HOURS[20:22]).mean
+    tokyo = HOURS[20:22].tz_convert("Asia/Tokyo")
+    for x in tokyo, list(tokyo), pl.Series("other", tokyo):
+        assert_close(found.predict(x).mean, expected)
+    assert found.predict(tokyo).to_frame()["size"].index.equals(tokyo)
+    with pytest.raises(TypeError, match="without a zone"):
+        found.predict(HOURS.tz_localize(None))
+    with pytest.raises(TypeError, match="plain numbers"):
+        found.predict([1.7e9])
+
+
+@pytest.mark.parametrize("convert", [lambda t: t, pl.from_pandas], ids=["pandas", "polars"])
+@pytest.mark.parametrize("transform", [None, "log"])
+def test_long_format(convert, transform):
+    long = (
+        TABLE.melt(INPUTS, var_name="what")
+        .astype({"what": "category"})
+        .sample(frac=1, random_state=0)
+    )
+    long["value"] += 20
+    table, picks = convert(long), np.eye(2)[(long["what"] == "size").astype(int)]
+    found = fit(table[[*INPUTS, "what"]], table["value"], task="what", transform=transform)
+    expected = fit(
+        long[INPUTS].to_numpy(), long["value"].to_numpy(), directions=picks, transform=transform
+    )
+    wide = found.predict(table[INPUTS])
+    assert wide.names == ("$mass_", "size")
+    assert_close(wide.mean, expected.predict(long[INPUTS].to_numpy()).mean)
+    assert_close(found.predict(table).mean, (wide.mean.numpy() * picks).sum(1))
+    assert list(found.predict(table).to_frame().columns) == ["mean"]
+    assert len(found.update(table[:2], table[:2]["value"]).data) == 62
+    with pytest.raises(ValueError, match="no task 'age'"):
+        found.predict(long.assign(what="age"))
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (TABLE.assign(dose="high"), "Column 'dose' of x is not numeric: it holds 'high'"),
+        (TABLE.assign(dose=pd.Categorical(X[:, 1])), "Column 'dose' of x is not numeric"),
+        (TABLE.assign(size=[1.0] * 29 + ["1,5"]), "Column 'size' of y is not numeric"),
+        (pl.from_pandas(TABLE.assign(size="1.5")), "Column 'size' of y is not numeric"),
+        (TABLE.assign(size=HOURS), "Column 'size' of y holds dates"),
+        (TABLE.assign(size=np.inf), "Column 'size' of y is infinite in row 0"),
+        (TABLE.assign(size=None), "Output 'size' of y is never observed"),
+        (TABLE.assign(dose=Y[:, 1]), "Column 'dose' of x is missing or infinite in row 3"),
+        (TABLE.assign(day=HOURS.insert(0, pd.NaT)[:30]), "Column 'day' of x is missing"),
+        (TABLE[:0], "no rows"),
+    ],
+)
+def test_errors_name_the_column(table, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(table[INPUTS], table[OUTPUTS])
+
+
+def test_other_mistakes(model):
+    with pytest.raises(ValueError, match="no column 'dose'"):
+        model.predict(TABLE[["day", "size"]])
+    with pytest.raises(ValueError, match="different indexes"):
+        fit(TABLE[INPUTS], TABLE[OUTPUTS].sort_index())
+    with pytest.raises(ValueError, match="task='what'"):
+        fit(TABLE[INPUTS], TABLE["size"], task="what")
+    with pytest.raises(TypeError, match="collect"):
+        model.predict(pl.from_pandas(TABLE).lazy())
+    assert model.predict(TABLE[:0]).to_frame().shape == (0, 2)
