@@ -14,7 +14,9 @@ from torch import Tensor
 
 from .arrays import require_finite, some
 from .evidence import noise_matrix
+from .inference import Conditioning
 from .models import ExactModel
+from .posterior import Latent, matching_points
 from .solvers.linalg import half_solve, semidefinite_root
 from .solvers.terms import flatten
 from .transforms import log_variances
@@ -33,6 +35,31 @@ class _Fantasies(NamedTuple):
 def _joined(first: Tensor, second: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
     return torch.cat([first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)], -2)
+
+
+class _Posterior(GPyTorchPosterior):
+    """Given by a root of the covariance, which multiplies shared base samples all at once."""
+
+    def __init__(self, mean: Tensor, root: Tensor) -> None:
+        lazy = CholLinearOperator(TriangularLinearOperator(root.expand(*mean.shape[:-2], -1, -1)))
+        single = mean.shape[-1] == 1
+        super().__init__(
+            MultivariateNormal(mean[..., 0], lazy)
+            if single
+            else MultitaskMultivariateNormal(mean, lazy)
+        )
+        self._root = root
+
+    def rsample_from_base_samples(self, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
+        mean, count = self.mean, len(sample_shape)
+        batch = slice(count, count + mean.ndim - 2)
+        sizes = zip(base_samples.shape[batch], base_samples.stride()[batch], strict=True)
+        if any(size > 1 and stride for size, stride in sizes):
+            return super().rsample_from_base_samples(sample_shape, base_samples)
+        shared = base_samples[(slice(None),) * count + (0,) * (mean.ndim - 2)]
+        draws = shared.reshape(sample_shape.numel(), -1) @ self._root.flatten(end_dim=-2).T
+        padding = (1,) * (mean.ndim - self._root.ndim)
+        return mean + draws.view(*sample_shape, *padding, *self._root.shape[:-2], *mean.shape[-2:])
 
 
 class Model(BaseModel, FantasizeMixin):
@@ -80,6 +107,7 @@ class Model(BaseModel, FantasizeMixin):
                 known = known + data.noise_covariance.mean(0).diag()
             self.known_noise = torch.nn.Buffer(known)
         self.fantasies: _Fantasies | None = None
+        self._given: Conditioning | None = None  # nothing here changes, so it is kept
 
     @property
     def num_outputs(self) -> int:
@@ -91,8 +119,22 @@ class Model(BaseModel, FantasizeMixin):
 
     def _law(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Before any fantasies: the mean (..., m, d) and the covariance (..., md, md)."""
-        law, size = self.process.predict(x), x.shape[-2] * self.num_outputs
-        return law.mean.view(*x.shape[:-1], -1), law.covariance.view(*x.shape[:-2], size, size)
+        if self._given is None:
+            with torch.no_grad():
+                self._given = self.process.conditioning()
+        assert self._given is not None
+        evidence, (m, d) = self._given.evidence, (x.shape[-2], self.num_outputs)
+        require_finite(x, "X", "it must be finite")
+        points = matching_points(x.flatten(end_dim=-2), evidence.x, evidence.kernel, "X")
+        latent = Latent([evidence.kernel], points, self._given)
+        mean = evidence.mean.at(points, d) + latent.mean()[..., 0]
+        return mean.view(*x.shape[:-1], d), latent.covariance(m).reshape(
+            *x.shape[:-2], m * d, m * d
+        )
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Model":
+        self._given = None
+        return super()._apply(*args, **kwargs)
 
     def _with_noise(self, covariance: Tensor, known: Tensor, m: int) -> Tensor:
         learned = torch.eye(m).to(self.noise).kron(self.noise)
@@ -146,12 +188,7 @@ class Model(BaseModel, FantasizeMixin):
             blocks = covariance.unflatten(-1, (m, -1)).unflatten(-3, (m, -1))
             covariance = flatten(blocks[..., output_indices, :, :][..., output_indices])
             mean, variances = mean[..., output_indices], variances[output_indices]
-        root = self._root(covariance, variances).to(X).expand(*mean.shape[:-2], -1, -1)
-        lazy, mean = CholLinearOperator(TriangularLinearOperator(root)), mean.to(X)
-        if len(variances) == 1:
-            result: Any = GPyTorchPosterior(MultivariateNormal(mean[..., 0], lazy))
-        else:
-            result = GPyTorchPosterior(MultitaskMultivariateNormal(mean, lazy))
+        result: Any = _Posterior(mean.to(X), self._root(covariance, variances).to(X))
         if self.log:
             result = TransformedPosterior(
                 result,

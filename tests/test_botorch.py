@@ -49,6 +49,8 @@ def test_the_posterior_and_its_gradient(twins):
         found.sum() + posterior.mean[1, 0].sum(), covariance.sum() + mean.sum(), [x]
     )
     assert_draws(posterior.rsample(torch.Size([5000]))[:, 1, 0], mean, covariance)
+    draws = SobolQMCNormalSampler(torch.Size([4096]))(posterior)
+    assert_draws(draws[:, 1, 0], mean, covariance)
     noisy = model.posterior(x, output_indices=[2], observation_noise=True)
     assert_close(noisy.variance, posterior.variance[..., 2:] + noise[2, 2] + 0.2)
 

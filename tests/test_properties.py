@@ -113,7 +113,7 @@ def test_a_process_is_right_or_says_why_not(case, singular, noise, solver):
     d, base = y.shape[1], MaternKernel(1.5).double()
     base.lengthscale = torch.tensor(0.5 * length, dtype=torch.float64)
     coupling = torch.ones(d, d).double() + (not singular) * torch.eye(d)
-    kernel = kernels.Separable(base, coupling * np.outer(size, size))
+    kernel = kernels.Separable(base, coupling.numpy() * np.outer(size, size))
     prior = opgp.GaussianProcess(kernel, complex=y.dtype.kind == "c")
     arrays = [FORMS[form](a) for a in (x * length, y * size, new * length)]
     with unchanged(*arrays), torch.no_grad():
@@ -197,7 +197,7 @@ def test_quantum_states_are_physical(case, shots, bases):
         assert np.isfinite([model.diagnose().overdispersion, model.suggest(s).gain]).all()
 
 
-@pytest.mark.parametrize("step", [1, 12])
+@pytest.mark.parametrize("step", [1, 3])
 def test_an_interrupted_fit_leaves_its_arguments_usable(step):
     x, y = torch.rand(20, 2).double().requires_grad_(), torch.randn(20, 2)
     kernel, calls = kernels.Separable(MaternKernel(), opgp.Covariance(2)), iter(range(10**6))

@@ -305,7 +305,8 @@ def realize(
     """Realizes K = K1 - K2 from L = L1 - L2 on the points x, in O((nd)³) time.
 
     Args:
-        K, L: signed kernels. A positive kernel has the negative part zero.
+        K: a signed kernel. A positive kernel has the negative part zero.
+        L: another.
         T: (outputs of L, outputs of K), possibly singular, with K = T* L T.
         tolerance: for that identity, relative to each output's variance.
 

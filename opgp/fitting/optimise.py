@@ -1,11 +1,11 @@
 """Maximising the marginal likelihood."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import Bounds, OptimizeResult, minimize
 from threadpoolctl import ThreadpoolController
 
 from ..solvers import NotConverged, NotPositiveDefinite
@@ -33,14 +33,21 @@ def optimise(parameters: Parameters, max_steps: int, on_step: Callable[[], objec
     values = int(parameters.model.data.observed.sum())
     tolerance = max(0.01 * parameters.count**0.5, 5e-5 * values)
     steps, length = 0, 12
-    # SciPy's BLAS threads would spin on the cores that torch needs.
-    with ThreadpoolController().select(prefix="libscipy_openblas").limit(limits=1):
+    with _scipy_threads().limit(limits=1):
         while True:
             search = _Round(parameters, tolerance, on_step)
             converged = search.run(length, max_steps - steps)
             steps, length = steps + search.steps, 2 * length
             if converged or steps >= max_steps:
                 return Outcome(search.evidence, steps, converged)
+
+
+@cache
+def _scipy_threads() -> ThreadpoolController:
+    """SciPy's BLAS threads, which would spin on the cores that torch needs."""
+    import scipy.optimize  # noqa: F401 (it loads that BLAS, and is too slow for `import opgp`)
+
+    return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
 class _OutOfSteps(Exception):
@@ -60,6 +67,8 @@ class _Round:
 
     def run(self, length: int, budget: int) -> bool:
         """About `length` steps, and never more than `budget`. Returns whether it converged."""
+        from scipy.optimize import Bounds, minimize
+
         try:
             result = minimize(
                 self._objective,
@@ -83,7 +92,7 @@ class _Round:
         history = self.history
         return len(history) > _WINDOW and history[-1 - _WINDOW] - history[-1] < self.tolerance
 
-    def _stop_if_flat(self, intermediate_result: OptimizeResult) -> None:
+    def _stop_if_flat(self, intermediate_result: Any) -> None:
         self.history.append(intermediate_result.fun)
         if self._is_flat():
             raise StopIteration

@@ -147,8 +147,13 @@ class OutputCholesky(Decoupled):
     """One Cholesky factorization for each output: d n³ operations for a step."""
 
     def _factor(self) -> Tensor:
-        self.factors = []
-        for signal, noise in zip(self.basis.signal.T, self.basis.noise, strict=True):
+        self.factors: list[Tensor] = []
+        systems = torch.cat([self.basis.signal, self.basis.noise[None]]).T
+        alike = torch.isclose(systems, systems.roll(1, 0), 16 * torch.finfo(systems.dtype).eps, 0)
+        for (*signal, noise), repeat in zip(systems, alike.all(1).tolist(), strict=True):
+            if repeat and self.factors:  # as under an identity coupling
+                self.factors.append(self.factors[-1])
+                continue
             matrix = total(share * k for share, k in zip(signal, self.kernels, strict=True))
             diagonal(matrix).add_(noise)
             self.factors.append(cholesky(matrix))

@@ -31,7 +31,8 @@ Rule = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 def _viewed(value: ArrayLike, name: str) -> Tensor:
     """`as_tensor`, without a copy where none is needed."""
-    if type(value) is np.ndarray and value.dtype == np.float64 and value.flags.carray:
+    plain = type(value) is np.ndarray and value.dtype == np.float64 and value.flags.carray
+    if plain and min(value.strides, default=0) >= 0:
         return torch.from_numpy(value)
     return (
         value
