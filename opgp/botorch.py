@@ -99,9 +99,14 @@ class Model(BaseModel, FantasizeMixin):
             learned = [noise_matrix(source, evidence.dtype, data.d) for source in data.sources]
             self.noise = torch.nn.Buffer(sum(learned, 0 * self.variances.diag()))
             known = self.variances.new_zeros(1, data.d)
-            if data.noise is not None:
-                known = known + (
-                    data.noise.mean(0) if data.directions is None else data.noise.mean()
+            if data.noise is not None:  # averaged over the values that bear on each output
+                a = torch.eye(data.d).to(known) if data.directions is None else data.directions
+                shares = a.square() * data.observed[..., None]
+                known = (
+                    known
+                    + (
+                        (shares * data.noise[..., None]).sum((0, 1)) / shares.sum((0, 1))
+                    ).nan_to_num()
                 )
             if data.noise_covariance is not None:
                 known = known + data.noise_covariance.mean(0).diag()

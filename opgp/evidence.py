@@ -12,6 +12,7 @@ from .kernels import Isotropic, OperatorKernel, as_operator_kernel
 from .kernels.stationary import markov_terms
 from .layout import fold
 from .means import Mean
+from .modules import snapshot
 from .observations import NoiseSource, Observations
 from .solvers import Solver, StateSpace
 from .solvers.choice import Plan, cheapest, choose
@@ -71,6 +72,15 @@ class Evidence:
             for module, rows in self.data.sources
             if isinstance(module, Kernel)
         ]
+
+    def frozen(self) -> "Evidence":
+        """With copies of the kernels, in eval mode, that gradients pass through. Evaluated again in
+        a backward pass, they give the same values."""
+        sources = tuple(
+            s._replace(module=snapshot(s.module, linked=True)) for s in self.data.sources
+        )
+        data = self.data.replace(sources=sources)
+        return replace(self, kernel=snapshot(self.kernel, linked=True), data=data)
 
     def terms(self, x1: Tensor, x2: Tensor, rows: Index = None, columns: Index = None) -> Terms:
         """Of the kernel and the noise kernels. `rows` and `columns` say where in `x` the points

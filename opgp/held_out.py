@@ -63,7 +63,7 @@ def fill_gaps(posterior: GaussianProcess, evidence: Evidence) -> Prediction:
     """
     data = evidence.data
     if data.directions is not None:
-        raise ValueError("fill needs data without directions; use predict.")
+        raise ValueError("fill needs a wide table, without task= or directions; use predict.")
     observed, known = data.observed, data.x.new_zeros(len(data), data.d, data.d)
     if data.noise is not None:
         known = known + torch.diag_embed(data.noise)

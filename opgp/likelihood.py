@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.likelihoods import _GaussianLikelihoodBase
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import (
+    GaussianLikelihood,
+    Likelihood,
+    MultitaskGaussianLikelihood,
+    _GaussianLikelihoodBase,
+)
 from linear_operator import LinearOperator
 from linear_operator.operators import ConstantDiagLinearOperator, KroneckerProductLinearOperator
 from torch import Tensor, nn
@@ -14,9 +20,11 @@ from torch import Tensor, nn
 from .evidence import Evidence
 from .kernels import Coupling, Covariance, Lattice, OrthogonalMixing
 from .layout import Layout
+from .moments import Moments
 from .observations import NoiseSource, Observations
 from .operators import BlockOperator, noise_blocks
 from .solvers.linalg import real_form
+from .transforms import picks_outputs
 
 
 class GaussianNoise(_GaussianLikelihoodBase):
@@ -56,14 +64,20 @@ class GaussianNoise(_GaussianLikelihoodBase):
         return type(function_dist)(mean, covariance.evaluate_kernel() + noise)
 
 
-def noise_for(kernel: nn.Module, d: int, is_complex: bool) -> Coupling:
-    """The noise to learn beside `kernel`: a full covariance, unless a coupling names another."""
+def noise_for(kernel: nn.Module, data: Observations, is_complex: bool) -> Coupling:
+    """The noise to learn beside `kernel`: a full covariance, unless a coupling names another.
+
+    It is diagonal if each row holds one output, as nothing then shows their correlation.
+    """
+    d, single = data.d, data.values.shape[1] == 1
+    alone = single and data.directions is not None and picks_outputs(data.directions)
+    default = Covariance(d, diagonal=True) if alone else Covariance(d, complex=is_complex)
     named = (
         part.noise()
         for part in kernel.modules()
         if isinstance(part, Coupling | OrthogonalMixing | Lattice) and part.d == d
     )
-    return next((noise for noise in named if noise is not None), Covariance(d, complex=is_complex))
+    return next((noise for noise in named if noise is not None), default)
 
 
 class StockNoise(nn.Module):
@@ -151,3 +165,30 @@ class ScalarTargets(_ExactDensity):
 
 class VectorTargets(_ExactDensity, MultitaskMultivariateNormal):
     """The prior law of y, (n, q); of its real and imaginary parts, (n, 2q), if complex."""
+
+
+def default_noise(
+    kernel: Kernel, data: Observations, dtype: torch.dtype, is_complex: bool
+) -> GaussianNoise:
+    """It starts at a tenth of each output's variance."""
+    covariance = noise_for(kernel, data, is_complex).to(data.x.device, dtype)
+    covariance.start(torch.diag(0.1 * Moments.of(data).variances))
+    return GaussianNoise(covariance)
+
+
+def check_likelihood(likelihood: Likelihood, data: Observations, is_complex: bool) -> None:
+    if isinstance(likelihood, GaussianNoise):
+        return
+    if data.directions is None and not is_complex:
+        if type(likelihood) is GaussianLikelihood and data.y.ndim == 1:
+            return
+        if isinstance(likelihood, MultitaskGaussianLikelihood) and data.y.shape[1:] == (
+            likelihood.num_tasks,
+        ):
+            return
+    raise TypeError(
+        f"likelihood={type(likelihood).__name__} does not go with {data!r}. Use "
+        "opgp.GaussianNoise(opgp.Covariance(d)), or for real y without directions "
+        "MultitaskGaussianLikelihood(d) or, if y is 1-D, GaussianLikelihood(). "
+        "Known variances go in Observations(noise=...)."
+    )

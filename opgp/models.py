@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, Literal
 
@@ -11,31 +10,29 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
+from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
 from .arrays import ArrayLike, as_tensor
-from .evidence import noise_matrix
 from .held_out import fill_gaps, leave_one_out
 from .inference import exactly
-from .kernels import Coupling
 from .likelihood import (
     GaussianNoise,
     ScalarTargets,
     StockNoise,
     TargetCovariance,
     VectorTargets,
-    noise_for,
+    check_likelihood,
+    default_noise,
 )
 from .means import MeanLike, as_mean
 from .modules import independent_copy
-from .moments import Moments
 from .observations import NoiseSource, Observations, as_variances, concatenate, observations_of
 from .prediction import Prediction
 from .process import GaussianProcess
 from .solvers import Report, Solver
 from .solvers.linalg import mm
-from .summary import describe, describe_covariance, indented, listing, numbers
+from .summary import describe_model
 from .tables import Labels, Schema
 from .transforms import LogNormalPrediction, log_of, log_variances, picks_outputs
 
@@ -84,10 +81,10 @@ class ExactModel(gpytorch.models.ExactGP):
         if transform and is_complex:
             raise ValueError('transform="log" needs real y and a real kernel.')
         if likelihood is None:
-            likelihood = _default_noise(
+            likelihood = default_noise(
                 prior.kernel, log_of(data) if transform else data, evidence.dtype, is_complex
             )
-        _check_likelihood(likelihood, data, is_complex)
+        check_likelihood(likelihood, data, is_complex)
         super().__init__(data.x, data.y, likelihood)
         self.kernel, self.mean = kernel, as_mean(prior.mean)
         self.noise_modules = nn.ModuleList(source.module for source in data.sources)
@@ -185,12 +182,10 @@ class ExactModel(gpytorch.models.ExactGP):
         For a model fresh from `fit`, results carry gradients to x alone, so they convert to NumPy
         as they are. After `model.train()`, or through `model.process`, they reach the parameters.
         """
-        schema = self.schema
-        points, directions = schema.points(x), schema.directions(x, directions)
-        result = self._predict(points, noisy, schema.values(noise, "noise"), directions, at)
-        result.labels = schema.labels(
-            x, named=directions is None and at is None and self._has_names
-        )
+        points, _, noise, directions = self.schema.arrays(x, None, noise, directions)
+        result = self._predict(points, noisy, noise, directions, at)
+        named = directions is None and at is None and self._has_names
+        result.labels = self.schema.labels(x, named=named)
         return result
 
     @property
@@ -240,7 +235,7 @@ class ExactModel(gpytorch.models.ExactGP):
     def _of_table(self, prediction: Prediction) -> Prediction:
         result = LogNormalPrediction(prediction) if self.transform else prediction
         names = None if self.schema.task else self.schema.outputs
-        result.labels = Labels(names, self.index, self.schema.backend)
+        result.labels = Labels(names, self.schema.keys, self.index, self.schema.backend)
         return result
 
     def save(self, path: str | os.PathLike) -> None:
@@ -259,6 +254,7 @@ class ExactModel(gpytorch.models.ExactGP):
     ) -> "ExactModel":
         """A new model with these observations too, and a copy of the same hyperparameters."""
         model = independent_copy(self)
+        rows = self.schema.labels(y if self.schema.inputs is None else x).rows
         if not isinstance(x, Observations):
             x, y, noise, directions = self.schema.arrays(x, y, noise, directions)
         if not isinstance(x, Observations) and (y is None or not as_tensor(y, "y").isnan().all()):
@@ -288,6 +284,7 @@ class ExactModel(gpytorch.models.ExactGP):
         ).convert(lambda t: t.to(like))
         model.noise_modules = nn.ModuleList(source.module for source in data.sources)
         model._set_data(data)
+        model.index = None if self.index is None or rows is None else self.index.append(rows)
         return model
 
     # What GPyTorch calls
@@ -374,59 +371,6 @@ class ExactModel(gpytorch.models.ExactGP):
         result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return result
 
-    def _describe(self) -> Iterator[str]:
-        scale = ", modelled on the log scale" if self.transform else ""
-        yield f"ExactModel of {self.data!r}{scale}"
-        for label, names in ("inputs", self.schema.inputs), ("outputs", self.schema.outputs):
-            if names:
-                yield from listing(label, names)
-        yield from describe(self.kernel)
-        yield "Mean"
-        function = self.mean.function
-        constant = numbers("constant", self.mean.constant)
-        yield from indented(
-            constant if function is None else iter([" ".join(repr(function).split())])
-        )
-        if (noise := self.learned_noise) is not None:
-            yield "Learned noise"
-            matrix = noise_matrix(NoiseSource(noise), torch.float64, self.data.d)
-            yield from indented(
-                describe(noise) if isinstance(noise, Coupling) else describe_covariance(matrix)
-            )
-        for module in self.noise_modules:
-            yield "Noise of the observations"
-            yield from indented(describe(module))
-        if self.search is not None:
-            yield str(self.search)
-            yield str(self.report)
-
     def __str__(self) -> str:
         with torch.no_grad():
-            return "\n".join(self._describe())
-
-
-def _default_noise(
-    kernel: Kernel, data: Observations, dtype: torch.dtype, is_complex: bool
-) -> GaussianNoise:
-    """It starts at a tenth of each output's variance."""
-    covariance = noise_for(kernel, data.d, is_complex).to(data.x.device, dtype)
-    covariance.start(torch.diag(0.1 * Moments.of(data).variances))
-    return GaussianNoise(covariance)
-
-
-def _check_likelihood(likelihood: Likelihood, data: Observations, is_complex: bool) -> None:
-    if isinstance(likelihood, GaussianNoise):
-        return
-    if data.directions is None and not is_complex:
-        if type(likelihood) is GaussianLikelihood and data.y.ndim == 1:
-            return
-        if isinstance(likelihood, MultitaskGaussianLikelihood) and data.y.shape[1:] == (
-            likelihood.num_tasks,
-        ):
-            return
-    raise TypeError(
-        f"likelihood={type(likelihood).__name__} does not go with {data!r}. Use "
-        "opgp.GaussianNoise(opgp.Covariance(d)), or for real y without directions "
-        "MultitaskGaussianLikelihood(d) or, if y is 1-D, GaussianLikelihood(). "
-        "Known variances go in Observations(noise=...)."
-    )
+            return "\n".join(describe_model(self))

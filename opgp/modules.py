@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable
-from typing import TypeVar
+from functools import wraps
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from .arrays import with_precision
@@ -40,3 +42,16 @@ def snapshot(module: M, *, linked: bool) -> M:
 def independent_copy(module: M) -> M:
     """A trainable copy that shares neither values nor graph with the original."""
     return copy.deepcopy(module, {id(b): b.detach().clone() for b in module.buffers()})
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a custom backward pass that records no graph. torch's `once_differentiable` lets a second
+    derivative come out wrong, where no incoming gradient needs a gradient itself."""
+
+    @wraps(backward)
+    def checked(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("opgp has first derivatives only; drop create_graph=True.")
+        return backward(*arguments)
+
+    return checked

@@ -110,6 +110,7 @@ def predictions(
     curves, seen = [_table(v) for v in (law.mean, *law.interval(level))], _observed(model)
     new, old = (_table(part)[:, column] for part in (points, known))
     new, old = (inputs[column].restore(part) if inputs else part for part in (new, old))
+    outputs = [outputs] if isinstance(outputs, str) else outputs
     chosen = [
         _position(key, names, "outputs")
         for key in (range(len(names)) if outputs is None else outputs)
@@ -133,7 +134,7 @@ def predictions(
 
 
 def _position(key: str | int, names: list[str], argument: str) -> int:
-    if key in names:
+    if str(key) in names:
         return names.index(str(key))
     if isinstance(key, str) or not 0 <= key < len(names):
         raise ValueError(f"{argument} has {key!r}, which is none of {names} or their positions.")
@@ -183,10 +184,15 @@ def calibration(
     if (x is None) != (y is None):
         raise ValueError("Pass both x and y, or neither.")
     law: Prediction = model.loo() if x is None else model.predict(x, noisy=True, noise=noise)
-    truth = model.data.y if x is None else as_tensor(model.schema.values(y, "y", partial=True), "y")
+    truth, picks = model.data.y, model.data.directions
+    if x is not None:
+        _, table, _, picks = model.schema.arrays(x, y, None, None)
+        truth = as_tensor(table, "y")
     if len(truth) != len(law.mean) or truth.numel() != law.mean.numel():
         raise ValueError(f"y must have shape {tuple(law.mean.shape)}, not {tuple(truth.shape)}.")
     values, levels, shares = _table(truth), np.linspace(0.02, 0.98, 49), []
+    if picks is not None and model.schema.task is not None:  # a column for each task
+        values = np.where(_table(torch.as_tensor(picks)) == 1, values, np.nan)
     for level in levels:
         lower, upper = map(_table, law.interval(level))
         parts = (np.real, np.imag) if model.complex else (np.real,)
@@ -195,7 +201,7 @@ def calibration(
     (panel,) = _panels(1, axes, (4.6, 4))
     panel.plot([0, 1], [0, 1], "k:", linewidth=1)
     lines = panel.plot(levels, shares)
-    if len(lines) == model.data.d <= 12 and law.mean.ndim > 1:
+    if len(lines) == model.data.d <= 12:
         for text in panel.legend(lines, _names(model)).get_texts():
             text.set(**_PLAIN)
     panel.set(xlabel="probability of the interval", ylabel="share of values inside", aspect="equal")

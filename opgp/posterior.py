@@ -153,7 +153,13 @@ class Latent:
                 f"A variance at x is {after.min():.3g}: the kernel is not positive semidefinite on "
                 "the observed and the new points together."
             )
-        return remaining
+        if x.dtype == torch.float64:
+            return remaining
+        # In single precision the subtraction cannot show a variance this small, or zero.
+        short = (16 * torch.finfo(x.dtype).eps * before - after).clamp_min(0)
+        if is_joint(extent):
+            return remaining + grouped(short, extent).flatten(-2).diag_embed().view(remaining.shape)
+        return remaining + (short if extent == "variance" else short.diag_embed())
 
     def covariance(self, extent: Extent) -> Tensor:
         m, d = len(self.x), self.d

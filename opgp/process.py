@@ -29,7 +29,7 @@ from .observations import (
 from .paths import Paths
 from .posterior import Latent, Readout, matching_points
 from .prediction import Prediction
-from .solvers import Report, Solver
+from .solvers import Inducing, Report, Solver
 from .solvers.linalg import mm, sandwich
 from .solvers.terms import common_dtype, tensors_of, total
 
@@ -293,8 +293,8 @@ class GaussianProcess(gpytorch.Module):
         kernels = [frozen.kernel, *(kernel for kernel, _ in evidence.noise_kernels)]
         probes = [t for kernel in kernels for t in tensors_of(kernel.terms(x, x))]
         state = [*frozen.parameters(), *frozen.buffers(), *live.values(), *probes, frozen.mean(x)]
-        if isinstance(points := getattr(self._solver, "points", None), Tensor):
-            state.append(points.clone())
+        if isinstance(self._solver, Inducing):
+            state.append(torch.as_tensor(self._solver.points).clone())
         tracked = any(tensor.requires_grad for tensor in state)
 
         cache = self._cache.setdefault("factored", {})

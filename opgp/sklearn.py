@@ -18,6 +18,7 @@ from .kernels.stock import is_scalar
 from .modules import independent_copy
 from .observations import Observations
 from .solvers import Solver
+from .tables import Schema
 
 __all__ = ["GaussianProcessRegressor", "RidgeRegressor"]
 
@@ -38,7 +39,8 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         """R², averaged over the outputs, on the values of y that are not NaN."""
         found = self.predict(X)
         found, truth = (v.reshape(len(v), -1).T for v in (found, check_array(y, **_TARGETS)))
-        check_consistent_length(found.T, truth.T)
+        if found.shape != truth.shape:
+            raise ValueError(f"y must have shape {found.T.shape}, not {truth.T.shape}.")
         weights = np.ones(truth.shape[1]) if sample_weight is None else np.asarray(sample_weight)
         scores = [
             r2_score(values[seen], estimates[seen], sample_weight=weights[seen])
@@ -74,11 +76,14 @@ class GaussianProcessRegressor(_Regressor):
 
     def fit(self, X: ArrayLike, y: ArrayLike, noise: ArrayLike | None = None) -> Self:
         """`noise` gives known variances for each row or value, which a search splits with X."""
+        noise = self.noise if noise is None else noise
+        if noise is not None:  # matched by name while y has names
+            noise = Schema.of(None, y, None).arrays(np.zeros(len(y)), y, noise, None).noise
         self.model_ = fit(
             *self._training_data(X, y),
             kernel=self.kernel,
             mean=self.mean,
-            noise=self.noise if noise is None else noise,
+            noise=noise,
             excess_noise=self.excess_noise,
             transform=self.output_transform,
             solver=self.solver,

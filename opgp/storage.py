@@ -105,10 +105,12 @@ def _probes(model: ExactModel | StateModel) -> dict[str, Tensor]:
     evidence = process.evidence(process.data)
     x = some(evidence.x, 3)
     terms = evidence.terms(x, x)
-    weights = torch.arange(1, len(x) * terms[0].shape[1] + 1).to(x).view(len(x), -1, 1)
+    deviations = total(term.diagonal().real for term in terms).sqrt()[..., None]
+    weights = torch.arange(1, deviations.numel() + 1).to(x).view(deviations.shape)
+    weights = (weights / deviations).where(deviations > 0, 0)  # so that no output drowns another
     found = {"kernel": total(term.matmul(weights) for term in terms), "mean": process.mean(x)}
     if isinstance(model, StateModel):
-        found["mean"] = simulated(model.simulator, model.space, x)
+        found["mean"] = model.space.states(simulated(model.simulator, model.space, x)).flatten()
     return found
 
 
@@ -144,10 +146,8 @@ def load(
         raise ValueError(f"{path} holds no model that opgp can rebuild ({error!r}).") from error
     for name, found in _probes(model).items():
         saved = expected[name]
-        if (
-            found.shape != saved.shape
-            or not (found - saved).abs().max() <= 1e-4 * saved.abs().max()
-        ):
+        sizes = saved.abs().amax(0)  # of each output
+        if found.shape != saved.shape or not ((found - saved).abs() <= 1e-4 * sizes).all():
             raise ValueError(
                 f"The {name} does not give the values that it gave when {path} was saved. If you "
                 "passed your own, pass the one that the model was fitted with."

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
@@ -69,3 +70,29 @@ def describe(module: nn.Module) -> Iterator[str]:
     for child in children:
         if isinstance(child, Kernel | Coupling) or any(True for _ in child.parameters()):
             yield from indented(describe(child))
+
+
+def describe_model(model: Any) -> Iterator[str]:
+    """Of an `ExactModel`."""
+    scale = ", modelled on the log scale" if model.transform else ""
+    yield f"ExactModel of {model.data!r}{scale}"
+    for label, names in ("inputs", model.schema.inputs), ("outputs", model.schema.outputs):
+        if names:
+            yield from listing(label, names)
+    yield from describe(model.kernel)
+    yield "Mean"
+    function = model.mean.function
+    constant = numbers("constant", model.mean.constant)
+    yield from indented(constant if function is None else iter([" ".join(repr(function).split())]))
+    if (noise := model.learned_noise) is not None:
+        yield "Learned noise"
+        matrix = noise(torch.float64)
+        yield from indented(
+            describe(noise) if isinstance(noise, Coupling) else describe_covariance(matrix)
+        )
+    for module in model.noise_modules:
+        yield "Noise of the observations"
+        yield from indented(describe(module))
+    if model.search is not None:
+        yield str(model.search)
+        yield str(model.report)

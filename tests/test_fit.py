@@ -306,3 +306,23 @@ def test_the_default_dtype_changes_nothing():
         assert torch.equal(opgp.fit(x, y).predict(new).mean, expected)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_a_network_with_batch_statistics():
+    layers = torch.nn.Linear(1, 3), torch.nn.BatchNorm1d(3), torch.nn.Dropout()
+    kernel = opgp.kernels.Separable(MaternKernel(), opgp.Covariance(2)).warp(
+        torch.nn.Sequential(*layers)
+    )
+    x, y, new, truth = simulate(60, 2)
+    assert rmse(opgp.fit(x, y, kernel=kernel), new, truth) < 2 * rmse(opgp.fit(x, y), new, truth)
+    assert kernel.training
+
+
+def test_single_precision_claims_no_certainty():
+    t = 20 * torch.rand(300, dtype=torch.float64)
+    model = opgp.fit(
+        t, t.sin() + 1e-3 * torch.randn(300), kernel=MaternKernel(), dtype=torch.float32
+    )
+    law = model.predict(t[:50])
+    assert (law.variance > 0).all() and (law.covariance.diagonal() > 0).all()
+    assert ((law.mean - t[:50].sin()).abs() < 4 * law.stddev).all()

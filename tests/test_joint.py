@@ -4,7 +4,7 @@ from gpytorch.kernels import MaternKernel
 
 import opgp
 from opgp import JointProcess, Observations, kernels
-from opgp.joint import NoSuchProcess
+from opgp.joint_kernel import NoSuchProcess
 from tests.catalogue import normal, points
 from tests.reference import Dense, assert_close, assert_draws
 from tests.tables import Table, exact, random_gram, sites, table

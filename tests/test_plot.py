@@ -80,3 +80,13 @@ def test_trajectories():
     first, second = drawn(plot.trajectories(states))
     assert np.abs(first.lines[0].get_ydata() - np.sin(2 * t)).max() < 0.05
     assert second.lines[2].get_ydata().min() > 0.95
+
+
+def test_calibration_of_a_long_table_is_by_task(series):
+    long = series[0].reset_index().melt("index", var_name="task")
+    model = opgp.fit(long[["index", "task"]], long["value"], task="task", kernel=MaternKernel())
+    for data in (), (long, long["value"]):
+        (panel,) = drawn(plot.calibration(model, *data))
+        assert [text.get_text() for text in panel.get_legend().get_texts()] == NAMES
+        assert all(abs(line.get_ydata() - line.get_xdata()).max() < 0.12 for line in panel.lines)
+    assert len(drawn(plot.predictions(model, outputs=NAMES[1]))[0].lines[1].get_ydata()) == 160

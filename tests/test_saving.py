@@ -127,3 +127,12 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         by_hand(separable(3)).save(path)
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
+
+
+def test_a_wrong_function_is_noticed_on_a_small_output(path):
+    def mean(slope):
+        return lambda x: torch.stack([1e5 + 0 * x[:, 0], slope * x[:, 0]], 1)
+
+    by_hand(separable(2), mean=mean(2)).save(path)
+    with pytest.raises(ValueError, match="mean does not give"):
+        opgp.load(path, mean=mean(-3))

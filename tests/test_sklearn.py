@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from gpytorch.kernels import MaternKernel, RBFKernel
 from sklearn.kernel_ridge import KernelRidge
@@ -51,3 +52,9 @@ def test_pipelines_and_searches_with_gaps():
         X[:2],
     ).shape == (2, 2)
     assert cross_val_score(RidgeRegressor(alpha=0.01), X, GAPPY, cv=3).min() > 0.9
+
+
+def test_noise_is_matched_by_name():
+    y, noise = pd.DataFrame(Y, columns=["b", "a"]), pd.Series({"a": 0.5, "b": 0.001})
+    estimator = GaussianProcessRegressor(RBFKernel(), noise=noise).fit(X, y)
+    assert estimator.model_.data.noise.tolist() == [[0.001, 0.5]]

@@ -122,7 +122,10 @@ def test_long_format(convert, transform):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        (TABLE.assign(dose="high"), "Column 'dose' of x is not numeric: it holds 'high'"),
+        (
+            TABLE.assign(dose="high"),
+            "Column 'dose' of x is not numeric: it holds text such as 'high'",
+        ),
         (TABLE.assign(dose=pd.Categorical(X[:, 1])), "Column 'dose' of x is not numeric"),
         (TABLE.assign(size=[1.0] * 29 + ["1,5"]), "Column 'size' of y is not numeric"),
         (pl.from_pandas(TABLE.assign(size="1.5")), "Column 'size' of y is not numeric"),
@@ -149,3 +152,37 @@ def test_other_mistakes(model):
     with pytest.raises(TypeError, match="collect"):
         model.predict(pl.from_pandas(TABLE).lazy())
     assert model.predict(TABLE[:0]).to_frame().shape == (0, 2)
+
+
+def test_rows_and_labels_are_never_guessed(model):
+    rows = TABLE[:2]
+    for call, message in [
+        (lambda: model.predict(TABLE.iloc[3]), "one row"),
+        (lambda: model.predict(rows, noise=rows["size"][::-1].abs()), "different indexes"),
+        (lambda: model.update(rows, rows, noise=rows["size"][::-1].abs()), "different indexes"),
+        (lambda: model.predict(rows, noise=pd.Series({"size": 1, "mass": 2})), "the outputs are"),
+        (lambda: model.update(rows, rows[["day", "size"]]), "column 'day'"),
+        (lambda: opgp.fit(TABLE.index, TABLE["size"].sort_values()), "different indexes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    law = model.predict(rows, directions=pd.DataFrame({"$mass_": 1.0}, index=rows.index))
+    assert_close(law.mean, model.predict(rows).mean[:, 1])
+    updated = model.update(rows.set_axis([7, 8]), rows.set_axis([7, 8]))
+    assert updated.fill().to_frame().index[-3:].tolist() == [100, 7, 8]
+
+
+@pytest.mark.parametrize("columns", [[2, 1], pd.MultiIndex.from_tuples([("u", 1), ("u", 2)])])
+def test_pandas_labels_come_back_as_they_were(columns):
+    y = pd.DataFrame(Y, columns=columns)
+    assert fit(X, y).predict(X).to_frame().columns.equals(y.columns)
+
+
+def test_long_noise_is_by_task_and_uncorrelated():
+    long, noise = TABLE.melt(INPUTS, var_name="what"), pd.Series({"size": 0.5, "$mass_": 0.001})
+    found = fit(long[[*INPUTS, "what"]], long["value"], task="what", noise=noise)
+    assert found.data.noise[[0, -1], 0].tolist() == [0.5, 0.001]
+    laws = (found.predict(TABLE[:1], **o) for o in ({"noise": noise}, {"noisy": True}, {}))
+    known, learned, latent = (law.point_covariance[0] for law in laws)
+    assert_close(known - learned, np.diag([0.001, 0.5]))
+    assert abs((learned - latent)[0, 1]) < 1e-12

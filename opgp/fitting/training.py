@@ -49,13 +49,14 @@ class Training:
         x = data.x[data.layout.distinct]
         noise = None
         if self.excess_noise:
-            noise = noise_for(kernel, data.d, self.complex).to(x)
+            noise = noise_for(kernel, data, self.complex).to(x)
         sources = [source.module for source in data.sources]
         modules: list[torch.nn.Module] = [kernel, *sources]
         parts = [part for module in modules for part in module.modules()]
         unset = [part.raw_lengthscale for part in parts if has_open_lengthscale(part)]
         own = (raw for part in parts if isinstance(part, OperatorKernel) for raw in part.scanned())
         unset += [raw for raw in own if is_untouched(raw)]
+        kernel.eval()  # dropout or batch statistics would make the density no function
         with torch.no_grad():
             if data.directions is None and not any(isinstance(part, Warped) for part in parts):
                 residuals = data.values - self.mean.at(data.x, data.d)

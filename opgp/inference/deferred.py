@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from ..modules import first_order
 
 
 def leaves_of(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -52,7 +53,7 @@ class _Deferred(torch.autograd.Function):
         return tuple(value.clone() for value in values)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         sums = [torch.zeros_like(tensor) for tensor in tensors]

@@ -80,7 +80,5 @@ class Exact(Conditioning):
 
 def exactly(given: Conditioning | None, job: str) -> Exact:
     if not isinstance(given, Exact):
-        raise ValueError(
-            f"{job} needs an exact solver; pass solver=None, or hold out data instead."
-        )
+        raise ValueError(f"{job} needs an exact solver; pass solver=None.")
     return given

@@ -160,7 +160,7 @@ class Variational(Conditioning):
 
     @classmethod
     def log_prob(cls, evidence: Evidence, solver: Inducing) -> Tensor:
-        return cls.of(evidence, solver).bound
+        return cls.of(evidence.frozen(), solver).bound
 
     @classmethod
     def flops(cls, evidence: Evidence, solver: Inducing) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ class Gram:
     def stationary(self) -> list[Stationary] | None:
         """The terms, if the fused product can take them all."""
         evidence = self.rows.evidence
-        if evidence.noise_kernels or self.x.shape[1] > FUSED_COLUMNS:
+        if evidence.noise_kernels or self.x.shape[1] > FUSED_COLUMNS or not find_spec("triton"):
             return None
         return stationary_terms(evidence.kernel, self.x)
 

@@ -58,8 +58,12 @@ class Rows:
     @property
     def leaves(self) -> list[Tensor]:
         """What the kernels depend on, besides their points."""
-        x = self.evidence.x[:2].detach()
-        return leaves_of(tensors_of(self.evidence.terms(x, x))) if torch.is_grad_enabled() else []
+        if not torch.is_grad_enabled():
+            return []
+        evidence, x = self.evidence, self.evidence.x[:2].detach()
+        kernels = [evidence.kernel, *(kernel for kernel, _ in evidence.noise_kernels)]
+        own = [raw for kernel in kernels for raw in kernel.parameters()]
+        return leaves_of([*own, *tensors_of(evidence.terms(x, x))])
 
     def factor_at(self, points: Tensor) -> tuple[Tensor, float]:
         """The Cholesky factor of the Gram matrix of those points, and the jitter it took."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ..modules import first_order
 from ..solvers.linalg import slices
 
 _TILE = 2**17
@@ -54,7 +54,7 @@ class _Averaged(torch.autograd.Function):
         return values
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, images = ctx.saved_tensors
         to_rows, to_images = rows.new_zeros(rows.shape), images.new_zeros(images.shape)

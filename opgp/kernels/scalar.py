@@ -20,8 +20,8 @@ from gpytorch.kernels import (
 )
 from linear_operator import to_dense
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ..modules import first_order
 from ..solvers.memory import AT_SCALE, require_memory
 from .radial.bags import is_packed
 
@@ -141,7 +141,8 @@ class _Stationary(torch.autograd.Function):
         else:
             slope = value = r.neg().exp_()
         if nu == 0.5 and any(ctx.needs_input_grad):
-            slope = torch.div(value, r, out=r).nan_to_num_(posinf=0.0)
+            # Points this close count as equal: 1/r would magnify the rounding in `_pull`.
+            slope = torch.div(value, torch.threshold_(r, 1e-9, math.inf), out=r)
         elif nu == 1.5:
             value = torch.addcmul(slope, slope, r, out=r)
         elif nu == 2.5:
@@ -151,7 +152,7 @@ class _Stationary(torch.autograd.Function):
         return value
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         a, b, slope = ctx.saved_tensors
         weights = upstream * slope

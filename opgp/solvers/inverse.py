@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ..modules import first_order
 from .choice import Solver, choose
 from .factorization import Extent, Factorization, is_joint
 from .linalg import NotPositiveDefinite, jitters, mm, slices
@@ -145,7 +145,7 @@ class _Solve(torch.autograd.Function):
         return ctx.solution.clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         back = ctx.factorization.solve(upstream)
         gradient = [None] * (len(ctx.layouts) - 1)
@@ -165,7 +165,7 @@ class _QuadraticLogdet(torch.autograd.Function):
         return (rhs.conj() * ctx.solution).real.sum((0, 1)), factorization.logdet.clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, quadratic: Tensor, logdet: Tensor) -> tuple[Tensor | None, ...]:
         gradient = ctx.factorization.density_gradient(
             ctx.rhs, ctx.solution, quadratic, logdet.item()
@@ -186,7 +186,7 @@ class _Explain(torch.autograd.Function):
         return factorization.explain(cross, extent)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         system, (m, e, _, _) = ctx.factorization.system, ctx.cross[0].shape
         leaves = [tensor.detach().requires_grad_() for tensor in tensors_of(ctx.cross)]

@@ -257,7 +257,7 @@ class KalmanSmoother(Factorization):
 
 
 def has_noise(system: System) -> bool:
-    """Whether every value has noise of at least √ε times its variance."""
+    """Whether all noise is at least 1e-8 of the variance, or 1e-6 in single precision."""
     noise = system.noise
-    floor = system.with_jitter(torch.finfo(noise.dtype).eps ** 0.5).noise - noise
+    floor = system.with_jitter(max(1e-8, 8 * torch.finfo(noise.dtype).eps)).noise - noise
     return bool(not torch.linalg.cholesky_ex(noise - floor).info.any())

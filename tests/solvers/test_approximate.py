@@ -7,7 +7,7 @@ import torch
 from gpytorch.kernels import MaternKernel
 
 import opgp
-from opgp.inference import inducing, iterative, products
+from opgp.inference import inducing, products, whitened
 from opgp.solvers import Inducing, Iterative, NotConverged, NotPositiveDefinite
 from tests.catalogue import DATA, KERNELS, normal, points, problem, separable
 from tests.reference import assert_close, assert_draws, assert_same_gradients
@@ -25,7 +25,7 @@ CASES = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    for module in inducing, iterative, products:
+    for module in inducing, products, whitened:
         monkeypatch.setattr(module, "tile_size", lambda device: 64)
 
 
@@ -216,4 +216,37 @@ def test_zero_noise_is_refused(solver):
     with pytest.raises(NotPositiveDefinite, match="needs noise"):
         opgp.GaussianProcess(MaternKernel()).log_prob(
             opgp.Observations(points(5), normal(5)), solver=solver
+        )
+
+
+@pytest.mark.parametrize("solver", [Iterative(tolerance=1e-9, probes=3000), Inducing(100)], ids=str)
+def test_gradients_are_those_of_the_parameters_at_the_time(solver):
+    class Routed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = (torch.nn.Parameter(torch.ones(()).double()) for _ in "ab")
+
+        def forward(self, x):
+            return torch.stack([row * (self.left if row[0] < 0.5 else self.right) for row in x])
+
+    class Density(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.prior = opgp.GaussianProcess(separable(1, False)[0].warp(Routed()))
+
+        def forward(self, solver):
+            return self.prior.log_prob(data, solver=solver)
+
+    data, module = opgp.Observations(points(8).sort(0).values, normal(8), noise=0.1), Density()
+    values = {k: (v.detach() + 0.3).requires_grad_() for k, v in module.named_parameters()}
+    densities = (torch.func.functional_call(module, values, (s,)) for s in (solver, None))
+    assert_same_gradients(*densities, list(values.values()), 0.1)
+
+
+@pytest.mark.parametrize("solver", [None, Iterative(), Inducing(3)], ids=str)
+def test_second_derivatives_raise(solver):
+    case = problem("separable", "complete", n=5)
+    with pytest.raises(NotImplementedError, match="first derivatives"):
+        torch.autograd.grad(
+            case.prior.log_prob(case.data, solver=solver), case.leaves, create_graph=True
         )

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from ...modules import first_order
 
 _WIDTH, _DEGREE = 0.125, 5  # of the pieces, in log z
 _SMALLEST, _LARGEST = 1e-12, 300.0
@@ -63,7 +64,7 @@ class _Piecewise(torch.autograd.Function):
         return (value + (flat == 0)).view(squares.shape)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         value, slope, place, piece = ctx.saved_tensors
         table = None

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from ...modules import first_order
 from ...solvers.linalg import diagonal, half_solve, slices
 from ...solvers.terms import total
 from ..scalar import scalar_gram
@@ -122,7 +122,7 @@ class _Rbf(torch.autograd.Function):
         return sums[..., 0].clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         pull = (upstream[..., None] * ctx.jacobian).flatten(end_dim=-2).sum(0, keepdim=True)
         return pull.sum_to_size(ctx.shape) / ctx.saved_tensors[0], None, None

@@ -1,0 +1,215 @@
+"""Which columns a model was fitted to, and matching other tables to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals.dependencies import (
+    is_into_dataframe,
+    is_into_series,
+    is_pandas_dataframe,
+    is_pandas_index,
+)
+from torch import Tensor
+
+from .columns import Columns, Input, backend_of, columns_of, index_of, numbers, tasks
+
+
+def _select(columns: Columns, names: Sequence[str], value: Any, name: str) -> list[Any]:
+    """A lone Series serves for a lone name, whatever it is called."""
+    if len(names) == 1 == len(columns) and not is_into_dataframe(value):
+        return list(columns.values())
+    if missing := [wanted for wanted in names if wanted not in columns]:
+        raise ValueError(f"{name} has no column {missing[0]!r}; it has {list(columns)}.")
+    return [columns[wanted] for wanted in names]
+
+
+def _require_same_index(**tables: Any) -> None:
+    found = {
+        name: index for name, table in tables.items() if (index := index_of(table)) is not None
+    }
+    bare = any(map(is_pandas_index, tables.values()))
+    for (first, one), (second, other) in pairwise(found.items()):
+        # An index that is passed as x is data too, and need not label the other table.
+        if bare and set(one) != set(other):
+            continue
+        if len(one) == len(other) and not one.equals(other):
+            raise ValueError(
+                f"{first} and {second} have different indexes, so it is unclear which rows belong "
+                "together. Align them, or call reset_index(drop=True) on both to pair by position."
+            )
+
+
+def _label(value: Any) -> str:
+    """3 and 3.0 are one task."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _is_plain(key: Any) -> bool:
+    return (
+        all(map(_is_plain, key)) if isinstance(key, tuple) else isinstance(key, str | int | float)
+    )
+
+
+class Labels(NamedTuple):
+    """What makes a result a DataFrame. `keys` and `rows` are pandas' own labels."""
+
+    names: tuple[str, ...] | None = None
+    keys: tuple[Any, ...] | None = None
+    rows: Any = None
+    backend: str | None = None
+
+    def frame(self, values: Tensor, statistic: str) -> Any:
+        table = values.numpy(force=True).reshape(len(values), values.shape[1:].numel())
+        plain = [statistic] if values.ndim == 1 else map(str, range(table.shape[1]))
+        columns = dict(zip(self.names or plain, table.T, strict=True))
+        native = nw.from_dict(columns, backend=self.backend or "pandas").to_native()  # type: ignore[arg-type]
+        if self.names and self.keys and is_pandas_dataframe(native):
+            native = type(native)(dict(zip(self.keys, table.T, strict=True)))
+        return native if self.rows is None else native.set_axis(self.rows)
+
+
+class Arrays(NamedTuple):
+    x: Any
+    y: Any
+    noise: Any
+    directions: Any
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns that a model was fitted to. What came as a plain array has None.
+
+    Attributes:
+        outputs: the columns of y; or in long format the tasks, in sorted order.
+        keys: the same as pandas labels them, which need not be by strings.
+        task: in long format, the column of x that says which output a row holds.
+        backend: the library that the tables came from.
+    """
+
+    inputs: tuple[Input, ...] | None = None
+    outputs: tuple[str, ...] | None = None
+    keys: tuple[Any, ...] | None = None
+    task: str | None = None
+    backend: str | None = None
+
+    @classmethod
+    def of(cls, x: Any, y: Any, task: str | None) -> "Schema":
+        inputs, outputs = columns_of(x, "x"), columns_of(y, "y")
+        names = None if outputs is None else tuple(outputs)
+        keys = tuple(y.columns.tolist()) if is_pandas_dataframe(y) else None
+        if task is not None:
+            if inputs is None or (task := str(task)) not in inputs or len(inputs) < 2:
+                raise ValueError(
+                    f"With task={task!r}, x must be a DataFrame of that column and the inputs."
+                )
+            found = sorted(
+                set(tasks(inputs.pop(task), task)), key=lambda v: (isinstance(v, str), v)
+            )
+            by_name = {_label(value): value for value in found}
+            names, keys = tuple(by_name), tuple(by_name.values())
+        columns = tuple(Input.of(*pair) for pair in (inputs or {}).items() if len(pair[1]))
+        keys = keys if keys and _is_plain(keys) else None
+        return cls(columns or None, names, keys, task, backend_of(x) or backend_of(y))
+
+    def points(self, x: Any) -> Any:
+        """x as an array, with a table's columns in the order of the fit."""
+        names, index = [part.name for part in self.inputs or ()], index_of(x)
+        if (
+            names
+            and is_into_series(x)
+            and index is not None
+            and index.dtype.kind == "O"
+            and set(names) <= set(index)
+        ):
+            raise ValueError(
+                "x is one row as a Series; pass it as a DataFrame, as in df.iloc[[i]]."
+            )
+        if (columns := columns_of(x, "x")) is None:
+            timed = [part.name for part in self.inputs or () if part.kind != "numbers"]
+            if timed and not isinstance(x, Tensor) and np.size(x):
+                raise TypeError(
+                    f"x holds plain numbers or text, but {timed[0]!r} held times; pass those."
+                )
+            return x.to_list() if is_into_series(x) else x
+        inputs = self.inputs or tuple(map(Input, columns))
+        chosen = _select(columns, [part.name for part in inputs], x, "x")
+        return np.column_stack([part.read(c) for part, c in zip(inputs, chosen, strict=True)])
+
+    def _picks(self, x: Any) -> np.ndarray | None:
+        """In long format, the directions that pick each row's task, if x names it."""
+        columns = None if self.task is None else columns_of(x, "x")
+        if columns is None or self.task is None or self.task not in columns:
+            return None
+        places = {name: i for i, name in enumerate(self.outputs or ())}
+        labels = list(map(_label, tasks(columns[self.task], self.task)))
+        if unknown := [label for label in labels if label not in places]:
+            raise ValueError(f"The model knows no task {unknown[0]!r}; it knows {list(places)}.")
+        return np.eye(len(places))[[places[label] for label in labels]]
+
+    def _table(self, table: Any, name: str, names: Sequence[str] | None) -> Any:
+        """As an array, with the columns `names`. Those that it leaves out are gaps."""
+        if (columns := columns_of(table, name)) is None:
+            return table
+        wide = is_into_dataframe(table)
+        if names is not None and (wide or len(names) > 1):
+            if set(names) - set(columns) and (extra := [c for c in columns if c not in names]):
+                raise ValueError(
+                    f"{name} has the column {extra[0]!r}, and not all of {list(names)}."
+                )
+            columns, wide = {c: columns.get(c, np.full(len(table), np.nan)) for c in names}, True
+        found = np.column_stack([numbers(*pair, name) for pair in columns.items()])
+        return found if wide and (names is not None or len(columns) > 1) else found[:, 0]
+
+    def _by_output(self, noise: Any, rows: Any, count: int) -> np.ndarray | None:
+        """The variance of each output, if `noise` is a Series that is indexed by them."""
+        if self.outputs is None or not is_into_series(noise) or (index := index_of(noise)) is None:
+            return None
+        labels, numbered = list(map(_label, index)), index.dtype.kind in "iuf"
+        by_row = len(index) == count and (numbered if rows is None else index.equals(rows))
+        if sorted(labels) != sorted(self.outputs):
+            if not (numbered or by_row) and set(labels) & set(self.outputs):
+                raise ValueError(
+                    f"noise is indexed by {labels}, but the outputs are {list(self.outputs)}."
+                )
+            return None
+        if by_row and count > 1:
+            raise ValueError(
+                "The index of noise fits both the rows and the outputs; pass a DataFrame."
+            )
+        return self._table(noise, "noise", None)[[labels.index(name) for name in self.outputs]]
+
+    def arrays(self, x: Any, y: Any, noise: Any, directions: Any) -> Arrays:
+        """The data arguments of `fit`, `update` and `predict`."""
+        points, picks = self.points(x), self._picks(x)
+        if picks is not None and directions is not None:
+            raise ValueError(f"Pass either the column {self.task!r} or directions, not both.")
+        rows = index_of(x if index_of(y) is None else y)
+        each = self._by_output(noise, rows, len(points)) if is_into_series(noise) else None
+        _require_same_index(x=x, y=y, noise=noise if each is None else None, directions=directions)
+        names = (
+            self.outputs if picks is None and (self.task is None or directions is None) else None
+        )
+        values = self._table(y, "y", names)
+        if is_into_dataframe(directions) and self.outputs and (y is None or self.task):
+            directions, names = (
+                np.nan_to_num(self._table(directions, "directions", self.outputs)),
+                None,
+            )
+        if each is not None:
+            noise = each[None] if picks is None else picks @ each
+        elif is_into_series(noise):
+            noise = self._table(noise, "noise", None)[:, None]
+        else:
+            noise = self._table(noise, "noise", names)
+        return Arrays(points, values, noise, directions if picks is None else picks)
+
+    def labels(self, x: Any, *, named: bool = True) -> Labels:
+        """Of results with a row for each of x, whose columns are the outputs if `named`."""
+        backend = None if isinstance(x, Tensor) else backend_of(x)
+        return Labels(
+            self.outputs if named else None, self.keys, index_of(x), backend or self.backend
+        )
