@@ -99,35 +99,17 @@ def magnetic_field(folder, out):
     save(axes, out / "magnetic_field.png")
 
 
-def correlation_time(residuals):
-    """How many consecutive readings are worth one independent one, for each column."""
-    size = len(residuals)
-    products = np.fft.irfft(np.abs(np.fft.rfft(residuals, 2 * size, axis=0)) ** 2, axis=0)[:size]
-    return 2 * (products / products[0] * (products > 0).cumprod(0)).sum(0) - 1
-
-
 def every_reading(folder):
-    """Inducing points on all of runs 1 to 4, beside an exact fit to every 25th reading.
-
-    At 50 Hz the errors of neighbouring readings are nearly equal. The second fit allows for that,
-    by multiplying the noise by the correlation time of the first fit's training residuals.
-    """
+    """Inducing points on all of runs 1 to 4, beside an exact fit to every 25th reading."""
     table = pd.read_csv(folder / "magnetic_field" / "invensense.csv").assign(z_m=0.0)
     x, y = table[["x_m", "y_m", "z_m"]].to_numpy(), table[["bx", "by", "bz"]].to_numpy()
-    train, solver = (table["run"] < 5).to_numpy(), opgp.solvers.Inducing()
-
-    def fit(name, step=1, **options):
+    train = (table["run"] < 5).to_numpy()
+    for step, solver in (1, opgp.solvers.Inducing()), (25, None):
         started, kernel = time.perf_counter(), kernels.CurlFree(MaternKernel())
-        model = opgp.fit(x[train][::step], y[train][::step], kernel=kernel, **options)
+        model = opgp.fit(x[train][::step], y[train][::step], kernel=kernel, solver=solver)
         seconds, error = time.perf_counter() - started, rmse(model.predict(x[~train]), y[~train])
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(f"{name}: RMSE {error:.3f}, {seconds:.0f} s, at most {peak:.2f} GB", flush=True)
-        return model
-
-    residuals = y[train] - fit("Every reading", solver=solver).predict(x[train]).mean.numpy()
-    print("Correlation times:", (times := correlation_time(residuals)).round())
-    fit("With those", solver=solver, noise=times * residuals.var(0), excess_noise=False)
-    fit("Every 25th reading, exactly", 25)
+        print(f"{len(model.data)} readings: RMSE {error:.3f}, {seconds:.0f} s, {peak:.2f} GB")
 
 
 def main():
