@@ -1,6 +1,7 @@
 """Calling and copying the modules that users supply."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
@@ -32,10 +33,13 @@ def apply_to_points(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def snapshot(module: M, *, linked: bool) -> M:
     """A copy in eval mode that keeps today's values. If `linked`, gradients reach the original."""
-    memo = {
+    memo: dict[int, Any] = {
         id(tensor): (tensor if linked else tensor.detach()).clone()
         for tensor in (*module.parameters(), *module.buffers())
     }
+    # Most of a deep copy's time would go on each module's dozen empty tables of hooks.
+    values = (value for part in module.modules() for value in vars(part).values())
+    memo.update({id(v): OrderedDict() for v in values if type(v) is OrderedDict and not v})
     return copy.deepcopy(module, memo).eval()
 
 

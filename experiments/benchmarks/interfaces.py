@@ -1,5 +1,6 @@
 """Each interface that users call, beside its peer: python -m experiments.benchmarks.interfaces."""
 
+import compileall
 import subprocess
 import sys
 
@@ -89,6 +90,7 @@ def tables(problem, framed):
 
 
 def import_cost():
+    compileall.compile_dir(opgp.__path__[0], quiet=1)  # as pip does
     script = "import time, gpytorch; t = time.time(); import opgp; print(time.time() - t)"
     return np.median(
         [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
