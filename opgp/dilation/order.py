@@ -214,6 +214,7 @@ def equivalence(
 
 
 def is_equivalent(k1: Kernel, k2: Kernel, T: ArrayLike, x: ArrayLike) -> bool:
+    """Whether `equivalence` finds witnesses on x."""
     try:
         equivalence(k1, k2, T, x)
     except HypothesisError:
