@@ -13,7 +13,7 @@ from .figures import options
 
 
 def tecator(folder):
-    """Fat from absorbance, trained on sets C and M and scored on T. Evidence picks the kernel."""
+    """Fat from absorbance, trained on sets C and M and scored on T. Problem picks the kernel."""
     table = pd.read_csv(folder / "tecator" / "tecator.csv")
     test = table[table["subset"] == "T"]
     # Some samples are listed twice; a copy is no second measurement.

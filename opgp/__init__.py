@@ -1,16 +1,16 @@
 """Exact, fast Gaussian processes with operator-valued kernels."""
 
 from . import dilation, kernels, quantum, solvers, stats, testing
+from .data.observations import Observations
 from .fitting import ConvergenceWarning, fit
-from .joint import JointProcess
+from .joint.process import JointProcess
 from .kernel_ridge import ridge, ridge_path
 from .kernels import Covariance
-from .likelihood import GaussianNoise
-from .models import ExactModel
-from .observations import Observations
-from .prediction import Prediction
-from .process import GaussianProcess
-from .storage import load
+from .models.exact import ExactModel
+from .models.likelihood import GaussianNoise
+from .models.storage import load
+from .process.prediction import Prediction
+from .process.process import GaussianProcess
 
 __all__ = [
     "ConvergenceWarning",

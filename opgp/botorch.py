@@ -12,14 +12,14 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from linear_operator.operators import CholLinearOperator, TriangularLinearOperator
 from torch import Tensor
 
-from .arrays import require_finite, some
-from .evidence import noise_matrix
-from .inference import Conditioning
-from .models import ExactModel
-from .posterior import Latent, matching_points
-from .solvers.linalg import half_solve, semidefinite_root
-from .solvers.terms import flatten
-from .transforms import log_variances
+from ._utils.arrays import require_finite, some
+from .linalg.matrices import half_solve, semidefinite_root
+from .linalg.terms import flatten
+from .models.exact import ExactModel
+from .models.transforms import log_variances
+from .process.latent import Latent, matching_points
+from .solvers.methods import Conditioning
+from .solvers.problem import noise_matrix
 
 __all__ = ["Model"]
 
@@ -80,10 +80,10 @@ class Model(BaseModel, FantasizeMixin):
         data = model.process.data
         assert data is not None
         with torch.no_grad():
-            evidence = model.prior.evidence(data)
+            problem = model.prior.problem(data)
             if (
                 model.complex
-                or evidence.noise_kernels
+                or problem.noise_kernels
                 or any(s.rows is not None for s in data.sources)
             ):
                 raise ValueError(
@@ -91,12 +91,12 @@ class Model(BaseModel, FantasizeMixin):
                 )
             model.process.conditioning()
             self.process, self.log = (
-                model.process.snapshot().as_constant(),
+                model.process.snapshot().detach(),
                 model.transform == "log",
             )
-            variances = model.prior.predict(some(evidence.x, 50)).variance
+            variances = model.prior.predict(some(problem.x, 50)).variance
             self.variances = torch.nn.Buffer(variances.mean(0))
-            learned = [noise_matrix(source, evidence.dtype, data.d) for source in data.sources]
+            learned = [noise_matrix(source, problem.dtype, data.d) for source in data.sources]
             self.noise = torch.nn.Buffer(sum(learned, 0 * self.variances.diag()))
             known = self.variances.new_zeros(1, data.d)
             if data.noise is not None:  # averaged over the values that bear on each output
@@ -128,11 +128,11 @@ class Model(BaseModel, FantasizeMixin):
             with torch.no_grad():
                 self._given = self.process.conditioning()
         assert self._given is not None
-        evidence, (m, d) = self._given.evidence, (x.shape[-2], self.num_outputs)
+        problem, (m, d) = self._given.problem, (x.shape[-2], self.num_outputs)
         require_finite(x, "X", "it must be finite")
-        points = matching_points(x.flatten(end_dim=-2), evidence.x, evidence.kernel, "X")
-        latent = Latent([evidence.kernel], points, self._given)
-        mean = evidence.mean.at(points, d) + latent.mean()[..., 0]
+        points = matching_points(x.flatten(end_dim=-2), problem.x, problem.kernel, "X")
+        latent = Latent([problem.kernel], points, self._given)
+        mean = problem.mean.at(points, d) + latent.mean()[..., 0]
         return mean.view(*x.shape[:-1], d), latent.covariance(m).reshape(
             *x.shape[:-2], m * d, m * d
         )

@@ -12,12 +12,12 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .arrays import ArrayLike, as_tensor, correlation, some
-from .models import ExactModel
-from .prediction import Prediction
+from ._utils.arrays import ArrayLike, as_tensor, correlation, some
+from .linalg.terms import total
+from .models.exact import ExactModel
+from .process.prediction import Prediction
 from .quantum import States
 from .quantum.objects import listed
-from .solvers.terms import total
 
 __all__ = ["calibration", "correlations", "predictions", "trajectories", "vector_field"]
 
@@ -147,7 +147,7 @@ def correlations(model: ExactModel, *, axes: Any = None) -> Figure:
 
     For a complex model it shows their moduli.
     """
-    x = some(model.prior.evidence(model.data).x, 100)[:, None]
+    x = some(model.prior.problem(model.data).x, 100)[:, None]
     matrices = {
         "Signal": total(t.dense()[:, 0, :, 0] for t in model.prior.kernel.terms(x, x)).mean(0)
     }

@@ -10,15 +10,15 @@ from sklearn.metrics import r2_score
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
-from .arrays import ArrayLike, spread
+from ._utils.arrays import ArrayLike, spread
+from ._utils.modules import independent_copy
+from .data.observations import Observations
+from .data.schema import Schema
 from .fitting import fit
 from .kernel_ridge import ridge
 from .kernels import Separable
 from .kernels.stock import is_scalar
-from .modules import independent_copy
-from .observations import Observations
 from .solvers import Solver
-from .tables import Schema
 
 __all__ = ["GaussianProcessRegressor", "RidgeRegressor"]
 

@@ -4,10 +4,10 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .arrays import ArrayLike
+from ._utils.arrays import ArrayLike
+from ._utils.modules import independent_copy
 from .kernels import OperatorKernel, as_operator_kernel
-from .modules import independent_copy
-from .solvers.linalg import mm, real_form, white_noise
+from .linalg.matrices import mm, real_form, white_noise
 
 
 def check_kernel(

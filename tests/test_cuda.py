@@ -48,7 +48,7 @@ def test_fit_follows_the_data():
 @pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, math.inf])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-12)])
 def test_the_fused_product(nu, dtype, tolerance):
-    from opgp.solvers.fused import fused_product
+    from opgp.linalg.fused import fused_product
 
     a, b, v = normal(1000, 4), normal(777, 4), normal(777, 70)
     found = fused_product(*(tensor.to("cuda", dtype) for tensor in (a, b, v)), nu)

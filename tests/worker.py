@@ -9,7 +9,7 @@ from gpytorch.kernels import MaternKernel
 from torch import distributed
 
 import opgp
-from opgp.inference import products
+from opgp.solvers import products
 from tests.catalogue import normal, points, problem
 
 

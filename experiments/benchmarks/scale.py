@@ -12,10 +12,10 @@ import torch
 from gpytorch.kernels import MaternKernel, RBFKernel
 
 import opgp
-from opgp.inference.products import Gram
-from opgp.inference.rows import Rows
-from opgp.inference.team import Team
 from opgp.solvers import Dense, Inducing, Iterative
+from opgp.solvers.products import Gram
+from opgp.solvers.rows import Rows
+from opgp.solvers.workers import Workers
 
 from ..figures import panels, save
 from .harness import arguments, measure, relative_error, show
@@ -178,7 +178,7 @@ def product(n, way, device):
     prior, data = cube(n, 1, device)
     vectors, x, base = torch.randn(n, 16, device=device), data.x, prior.kernel.base_kernel
     if way == "opgp":
-        gram = Gram(Rows(prior.evidence(data), Iterative()), Team(False))
+        gram = Gram(Rows(prior.problem(data), Iterative()), Workers(False))
         return lambda: (gram.matmul(vectors[:, None])[:, 0] / prior.kernel.coupling.matrix).cpu()
     if way == "KeOps":
         peer = gpytorch.kernels.keops.MaternKernel().to(x).requires_grad_(False)

@@ -7,13 +7,13 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_tensor, with_precision
+from .._utils.arrays import ArrayLike, as_tensor, with_precision
 from ..kernels import OperatorKernel
+from ..linalg.matrices import diagonal, squared_modulus, white_noise
+from ..linalg.spectrum import Spectrum
+from ..linalg.terms import flatten, total
 from ..operators import LinearMap
-from ..posterior import matching_points
-from ..solvers.linalg import diagonal, squared_modulus, white_noise
-from ..solvers.spectrum import Spectrum
-from ..solvers.terms import flatten, total
+from ..process.latent import matching_points
 from .rkhs import Element, InducedKernel, frozen, point_blocks, sample_points
 
 

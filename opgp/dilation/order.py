@@ -6,11 +6,10 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import ArrayLike
+from .._utils.arrays import ArrayLike
 from ..kernels import OperatorKernel
-from ..operators import LinearMap
-from ..solvers.linalg import on_kronecker, sandwich
-from ..solvers.spectrum import (
+from ..linalg.matrices import on_kronecker, sandwich
+from ..linalg.spectrum import (
     NEGLIGIBLE,
     TOLERANCE,
     Spectrum,
@@ -22,7 +21,8 @@ from ..solvers.spectrum import (
     require_hermitian,
     require_positive,
 )
-from ..solvers.terms import Terms, common_dtype, total
+from ..linalg.terms import Terms, common_dtype, total
+from ..operators import LinearMap
 from .factor import Dilation, HypothesisError, dilate
 from .realization import Realization, as_transform, common_gram, discrepancy, signed_parts
 from .rkhs import frozen, sample_points

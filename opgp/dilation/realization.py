@@ -8,12 +8,12 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_tensor, require_finite, with_precision
+from .._utils.arrays import ArrayLike, as_tensor, require_finite, with_precision
 from ..kernels import OperatorKernel, Signed
+from ..linalg.matrices import identity, mm, white_noise
+from ..linalg.spectrum import NEGLIGIBLE, TOLERANCE, dense_matrix
+from ..linalg.terms import common_dtype
 from ..operators import LinearMap
-from ..solvers.linalg import identity, mm, white_noise
-from ..solvers.spectrum import NEGLIGIBLE, TOLERANCE, dense_matrix
-from ..solvers.terms import common_dtype
 from .factor import Dilation, HypothesisError, dilate
 from .rkhs import frozen, sample_points
 

@@ -6,7 +6,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import (
+from .._utils.arrays import (
     ArrayLike,
     as_inputs,
     as_tensor,
@@ -16,11 +16,11 @@ from ..arrays import (
     unpack,
     with_precision,
 )
+from .._utils.modules import snapshot
 from ..kernels import OperatorKernel, as_operator_kernel
-from ..modules import snapshot
-from ..posterior import matching_points
-from ..solvers.linalg import NotPositiveDefinite, generalised_inverse, mm, slices
-from ..solvers.terms import Entries, SeparableTerm, Terms, total
+from ..linalg.matrices import NotPositiveDefinite, generalised_inverse, mm, slices
+from ..linalg.terms import Entries, SeparableTerm, Terms, total
+from ..process.latent import matching_points
 
 
 def frozen(kernel: Kernel, name: str = "kernel") -> OperatorKernel:

@@ -6,14 +6,14 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_inputs, as_tensor, pack, require_finite, unpack
+from .._utils.arrays import ArrayLike, as_inputs, as_tensor, pack, require_finite, unpack
+from .._utils.modules import apply_to_points
 from ..kernels import Factored, OperatorKernel, Signed
 from ..kernels.scalar import distances
-from ..modules import apply_to_points
-from ..paths import Paths
-from ..posterior import matching_points
-from ..solvers.spectrum import Spectrum
-from ..solvers.terms import total
+from ..linalg.spectrum import Spectrum
+from ..linalg.terms import total
+from ..process.latent import matching_points
+from ..process.paths import Paths
 from .rkhs import frozen, sample_points
 
 

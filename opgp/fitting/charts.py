@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arrays import deviations, pack, some, unpack
-from ..solvers.linalg import half_solve, identity, mm, semidefinite_root
-from ..solvers.terms import SeparableTerm, TensorTerm, flatten, total
+from .._utils.arrays import deviations, pack, some, unpack
+from ..linalg.matrices import half_solve, identity, mm, semidefinite_root
+from ..linalg.terms import SeparableTerm, TensorTerm, flatten, total
 from .parameters import Coupling, Parameters, Positive
 
 
@@ -67,7 +67,7 @@ class _Picture:
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, model = parameters, parameters.model
-        x = model.prior.evidence(model.data).x
+        x = model.prior.problem(model.data).x
         terms = model.prior.kernel.terms(x[:1], x[:1])
         count = min(len(x), max(100, min(len(x) // 4, 500)))
         self.dense = not all(isinstance(term, SeparableTerm | TensorTerm) for term in terms)

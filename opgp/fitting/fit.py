@@ -8,8 +8,10 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel
 from tqdm import tqdm
 
-from ..arrays import ArrayLike, first_index
-from ..inference import exactly
+from .._utils.arrays import ArrayLike, first_index
+from .._utils.modules import independent_copy
+from ..data.observations import NoiseSource, Observations, observations_of
+from ..data.schema import Schema
 from ..kernels import (
     Covariance,
     Radial,
@@ -20,16 +22,14 @@ from ..kernels import (
     profiles,
 )
 from ..kernels.base import Scaling
+from ..kernels.means import Mean, MeanLike, as_mean
 from ..kernels.radial.bags import looks_like_bags
 from ..kernels.stock import is_scalar
-from ..means import Mean, MeanLike, as_mean
-from ..models import ExactModel
-from ..modules import independent_copy
-from ..moments import Moments
-from ..observations import NoiseSource, Observations, observations_of
+from ..models.exact import ExactModel
+from ..models.moments import Moments
+from ..models.transforms import log_of
 from ..solvers import Solver
-from ..tables import Schema
-from ..transforms import log_of
+from ..solvers.methods import exactly
 from .search import choose_kernel, train_given
 from .training import Training, start_mean
 
@@ -157,7 +157,7 @@ def fit(
         with torch.no_grad():  # interpolation was asked for
             exactly(model.process.conditioning(), "Interpolation").require_range()
     model.schema, model.index = schema, index
-    model.settle(trained.search, [source.module for source in given.sources])
+    model.mark_fitted(trained.search, [source.module for source in given.sources])
     return model
 
 

@@ -13,10 +13,10 @@ from gpytorch.constraints import GreaterThan
 from gpytorch.utils.transforms import inv_softplus
 from torch import Tensor, nn
 
-from ..arrays import correlation
+from .._utils.arrays import correlation
 from ..kernels import Covariance
-from ..models import ExactModel
-from ..solvers.linalg import cholesky, factor_logdet
+from ..linalg.matrices import cholesky, factor_logdet
+from ..models.exact import ExactModel
 
 
 @dataclass

@@ -7,7 +7,7 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 
 from ..kernels import Covariance, OperatorKernel, Separable
-from ..models import ExactModel
+from ..models.exact import ExactModel
 from ..solvers import StateSpace
 from .optimise import Outcome
 from .parameters import Parameters

@@ -11,18 +11,18 @@ import torch
 from gpytorch.means import ConstantMean, MultitaskMean
 from torch import Tensor
 
-from ..arrays import spread
-from ..inference import method
+from .._utils.arrays import spread
+from ..data.observations import Observations
 from ..kernels import Coupling, Covariance, OperatorKernel, Warped
+from ..kernels.means import Mean
 from ..kernels.scalar import active, distances
 from ..kernels.start import has_open_lengthscale, is_untouched, start_periods
-from ..likelihood import GaussianNoise, noise_for
-from ..means import Mean
-from ..models import ExactModel
-from ..moments import Moments
-from ..observations import Observations
+from ..models.exact import ExactModel
+from ..models.likelihood import GaussianNoise, noise_for
+from ..models.moments import Moments
 from ..solvers import NotPositiveDefinite, Solver
 from ..solvers.approximate import Approximate
+from ..solvers.methods import method
 from .optimise import Outcome, optimise
 from .parameters import Parameters, Positive
 
@@ -91,7 +91,7 @@ class Training:
     def cost(model: ExactModel) -> float:
         """The operations of one step."""
         assert model.process.data is not None
-        return method(model.solver).flops(model.prior.evidence(model.process.data), model.solver)
+        return method(model.solver).flops(model.prior.problem(model.process.data), model.solver)
 
     def use(self, parameters: Parameters, rows: Tensor | None) -> None:
         """Puts those rows of the data, or all, into the model. A subset is solved exactly."""

@@ -17,17 +17,13 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_tensor, with_precision
-from ..evidence import Evidence
-from ..held_out import BLOCK_JITTER, leave_one_out
-from ..inference import exactly
-from ..layout import Layout
-from ..modules import snapshot
-from ..observations import Observations
-from ..process import GaussianProcess
-from ..solvers import Dense, NotPositiveDefinite
-from ..solvers.dense import assemble
-from ..solvers.linalg import (
+from .._utils.arrays import ArrayLike, as_tensor, with_precision
+from .._utils.memory import fits, require_memory
+from .._utils.modules import snapshot
+from ..data.layout import Layout
+from ..data.observations import Observations
+from ..linalg.dense import assemble
+from ..linalg.matrices import (
     cholesky,
     half_solve,
     identity,
@@ -38,10 +34,14 @@ from ..solvers.linalg import (
     slices,
     squared_modulus,
 )
-from ..solvers.memory import fits, require_memory
-from ..solvers.spectrum import kronecker_factors
-from ..solvers.system import System
-from ..solvers.terms import SeparableTerm, TensorTerm, multiplied_out
+from ..linalg.spectrum import kronecker_factors
+from ..linalg.system import System
+from ..linalg.terms import SeparableTerm, TensorTerm, multiplied_out
+from ..models.held_out import BLOCK_JITTER, leave_one_out
+from ..process.process import GaussianProcess
+from ..solvers import Dense, NotPositiveDefinite
+from ..solvers.methods import exactly
+from ..solvers.problem import Problem
 from .single import Ridge, curve_space, ridge, weighted
 
 _TYPICAL = 50  # penalties in a path
@@ -204,15 +204,15 @@ def _one_by_one(kernel: Kernel, data: Observations, penalties: Tensor) -> Iterat
         yield residuals[None], fit.norm.square()[None], fit.objective[None]
 
 
-def _pencils(evidence: Evidence) -> tuple[_Pencil, _Pencil] | None:
+def _pencils(problem: Problem) -> tuple[_Pencil, _Pencil] | None:
     """For the points and for the outputs, if K̃ and L̃ are Kronecker products."""
-    data, x = evidence.data, evidence.x
+    data, x = problem.data, problem.x
     if data.directions is not None or data.layout.observed is not None:
         return None
-    noise, tied = evidence.noise(), evidence.noise_kernels
+    noise, tied = problem.noise(), problem.noise_kernels
     if len(noise) > 1 or (tied and noise.any()) or any(rows is not None for _, rows in tied):
         return None
-    kernels = [evidence.kernel, *(kernel for kernel, _ in tied)]
+    kernels = [problem.kernel, *(kernel for kernel, _ in tied)]
     if not all(
         isinstance(t, SeparableTerm | TensorTerm) for k in kernels for t in k.terms(x[:1], x[:1])
     ):
@@ -230,14 +230,14 @@ def _pencils(evidence: Evidence) -> tuple[_Pencil, _Pencil] | None:
 
 def _paths(prior: GaussianProcess, data: Observations, penalties: Tensor) -> Iterator[_Results]:
     layout = Layout.by_row(data.observed, data.directions is not None, data.d)
-    evidence = prior.evidence(data.replace(layout=layout))
+    problem = prior.problem(data.replace(layout=layout))
     y, tied = (
-        with_precision(data.values, evidence.dtype).where(data.observed, 0),
-        bool(evidence.noise_kernels),
+        with_precision(data.values, problem.dtype).where(data.observed, 0),
+        bool(problem.noise_kernels),
     )
-    penalties, size = penalties.to(evidence.x), int(data.observed.sum())
-    cheapest = prior.evidence(data).plan()  # it also checks the shapes and the memory
-    if (pencils := _pencils(evidence)) is not None:
+    penalties, size = penalties.to(problem.x), int(data.observed.sum())
+    cheapest = prior.problem(data).plan()  # it also checks the shapes and the memory
+    if (pencils := _pencils(problem)) is not None:
         yield from _kronecker_path(*pencils, y, penalties, tied)
         return
     memory = 8 * size * y.numel() * y.element_size()
@@ -249,8 +249,8 @@ def _paths(prior: GaussianProcess, data: Observations, penalties: Tensor) -> Ite
     require_memory(
         memory, y.device, "This path", "Use fewer points, or call ridge for each penalty."
     )
-    system = evidence.system(Dense())
-    count = len(evidence.kernel.terms(evidence.x[:1], evidence.x[:1]))
+    system = problem.system(Dense())
+    count = len(problem.kernel.terms(problem.x[:1], problem.x[:1]))
     signal = replace(system, terms=system.terms[:count], noise=torch.zeros_like(system.noise))
     nothing = system.terms[0].scale(y.real.new_zeros(()))
     yield _dense_path(

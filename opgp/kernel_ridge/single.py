@@ -6,16 +6,16 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import ArrayLike
+from .._utils.arrays import ArrayLike
+from ..data.observations import NoiseSource, Observations
 from ..dilation import Element
-from ..inference import Exact, exactly
 from ..kernels import Coupling, as_operator_kernel
 from ..kernels.functional import space_of
 from ..kernels.spaces import FunctionSpace
-from ..observations import NoiseSource, Observations
-from ..process import GaussianProcess
+from ..linalg.matrices import on_rows
+from ..process.process import GaussianProcess
 from ..solvers import Report, Solver
-from ..solvers.linalg import on_rows
+from ..solvers.methods import Exact, exactly
 
 
 def curve_space(kernel: Kernel, data: Observations) -> FunctionSpace | None:
@@ -87,11 +87,11 @@ class Ridge:
 
         Like the other results it has no gradient in the kernel's parameters; `process` has.
         """
-        return self.process.as_constant().predict(x, directions=directions, at=at).mean
+        return self.process.detach().predict(x, directions=directions, at=at).mean
 
     def _solved(self) -> tuple[Exact, Tensor, Tensor]:
-        given = exactly(self.process.as_constant().conditioning(), "ridge")
-        y = given.evidence.residual(given.inverse.system)
+        given = exactly(self.process.detach().conditioning(), "ridge")
+        y = given.problem.residual(given.inverse.system)
         return given, y, given.inverse.solve(y)
 
     @property
@@ -102,7 +102,7 @@ class Ridge:
     def coefficients(self) -> Tensor:
         """c, in the shape of y, with zero at its gaps."""
         given, _, solution = self._solved()
-        data = given.evidence.data
+        data = given.problem.data
         values = data.layout.restore(solution[..., 0], data.values).where(data.observed, 0)
         return values.reshape(len(data), *data.row_shape)
 
@@ -110,10 +110,10 @@ class Ridge:
     def function(self) -> Element:
         """F, as an element of the RKHS."""
         given = self._solved()[0]
-        evidence, weights = given.evidence, given.weights
+        problem, weights = given.problem, given.weights
         if (folded := given.folded) is not None:
             weights = on_rows(folded.mH, weights)
-        return Element(evidence.kernel, evidence.x, weights[..., 0])
+        return Element(problem.kernel, problem.x, weights[..., 0])
 
     @property
     def norm(self) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import (
+from .._utils.arrays import (
     ArrayLike,
     as_inputs,
     as_tensor,
@@ -18,9 +18,9 @@ from ..arrays import (
     unpack,
     with_precision,
 )
-from ..modules import apply_to_points
-from ..solvers.linalg import sandwich
-from ..solvers.terms import Terms
+from .._utils.modules import apply_to_points
+from ..linalg.matrices import sandwich
+from ..linalg.terms import Terms
 from .base import BlockKernel, Scaling
 from .covariance import Covariance
 from .scalar import active, scalar_gram

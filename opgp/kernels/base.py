@@ -9,11 +9,11 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_inputs, pack, same_width, with_precision
+from .._utils.arrays import ArrayLike, as_inputs, pack, same_width, with_precision
+from .._utils.memory import AT_SCALE, require_memory
+from ..linalg.matrices import slices
+from ..linalg.terms import DenseTerm, Terms, common_dtype, tensors_of, total
 from ..operators import BlockOperator
-from ..solvers.linalg import slices
-from ..solvers.memory import AT_SCALE, require_memory
-from ..solvers.terms import DenseTerm, Terms, common_dtype, tensors_of, total
 from .scalar import active
 from .strategy import ExactPredictionStrategy
 

@@ -8,9 +8,17 @@ import torch
 from gpytorch.constraints import Positive
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_covariance, as_indices, correlation, pack, unpack, with_precision
-from ..solvers.linalg import sum_rows
-from ..solvers.terms import TensorTerm, Term
+from .._utils.arrays import (
+    ArrayLike,
+    as_covariance,
+    as_indices,
+    correlation,
+    pack,
+    unpack,
+    with_precision,
+)
+from ..linalg.matrices import sum_rows
+from ..linalg.terms import TensorTerm, Term
 from .covariance import Coupling
 from .parameters import Constrained, add_parameter
 from .start import assign, is_untouched

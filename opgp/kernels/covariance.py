@@ -6,8 +6,8 @@ import gpytorch
 import torch
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_covariance, deviations, pack, unpack, with_precision
-from ..solvers.terms import SeparableTerm, Term
+from .._utils.arrays import ArrayLike, as_covariance, deviations, pack, unpack, with_precision
+from ..linalg.terms import SeparableTerm, Term
 
 
 class Coupling(gpytorch.Module):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..arrays import spread
-from ..solvers.terms import DenseTerm, Terms, total
+from .._utils.arrays import spread
+from ..linalg.terms import DenseTerm, Terms, total
 from .algebra import OperatorKernel
 from .base import Scaling
 from .covariance import Covariance

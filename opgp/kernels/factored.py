@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..modules import apply_to_points
-from ..solvers.terms import FactoredTerm, Terms
+from .._utils.modules import apply_to_points
+from ..linalg.terms import FactoredTerm, Terms
 from .algebra import OperatorKernel
 
 

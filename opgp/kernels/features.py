@@ -14,8 +14,8 @@ from gpytorch.kernels import (
 )
 from torch import Tensor
 
-from ..solvers.linalg import mm, on_outputs, semidefinite_root, white_noise
-from ..solvers.terms import FactoredTerm, Noise, total
+from ..linalg.matrices import mm, on_outputs, semidefinite_root, white_noise
+from ..linalg.terms import FactoredTerm, Noise, total
 from .algebra import Congruence, Modulated, OperatorKernel, Scaled, Sum, Warped
 from .scalar import active
 from .separable import Separable

@@ -7,8 +7,8 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 from torch import Tensor
 
-from ..solvers.linalg import diagonal, identity
-from ..solvers.terms import DenseTerm, Terms
+from ..linalg.matrices import diagonal, identity
+from ..linalg.terms import DenseTerm, Terms
 from .algebra import OperatorKernel, Sum
 from .base import Scaling
 from .profiles import decay, power

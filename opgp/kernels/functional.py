@@ -11,9 +11,9 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_tensor, with_precision
-from ..modules import apply_to_points, snapshot
-from ..solvers.linalg import identity, sandwich
+from .._utils.arrays import ArrayLike, as_tensor, with_precision
+from .._utils.modules import apply_to_points, snapshot
+from ..linalg.matrices import identity, sandwich
 from .algebra import Modulated, OperatorKernel, Scaled, Sum, Warped, require_scalar
 from .couplings import Isotropic
 from .covariance import Coupling

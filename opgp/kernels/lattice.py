@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_indices, as_inputs
-from ..solvers.linalg import diagonal
-from ..solvers.terms import DenseTerm, Terms
+from .._utils.arrays import ArrayLike, as_indices, as_inputs
+from ..linalg.matrices import diagonal
+from ..linalg.terms import DenseTerm, Terms
 from .algebra import OperatorKernel
 from .base import Scaling
 from .couplings import Isotropic

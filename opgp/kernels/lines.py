@@ -6,7 +6,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_inputs, as_tensor
+from .._utils.arrays import ArrayLike, as_inputs, as_tensor
 from .parameters import Constrained, add_parameter
 
 

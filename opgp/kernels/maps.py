@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_covariance, as_tensor, pack, require_finite, unpack
-from ..solvers.linalg import identity
-from ..solvers.terms import DenseTerm, FactoredTerm, Terms
+from .._utils.arrays import ArrayLike, as_covariance, as_tensor, pack, require_finite, unpack
+from ..linalg.matrices import identity
+from ..linalg.terms import DenseTerm, FactoredTerm, Terms
 from .algebra import OperatorKernel
 
 _DOUBLINGS = 60  # 2^60 terms of a series

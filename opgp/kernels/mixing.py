@@ -7,10 +7,10 @@ import torch
 from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_tensor, deviations, pack, spread, unpack, with_precision
-from ..modules import apply_to_points
-from ..solvers.linalg import diagonal, identity, mm, sandwich, squared_modulus
-from ..solvers.terms import DenseTerm, FactoredTerm, SeparableTerm, Term, Terms, total
+from .._utils.arrays import ArrayLike, as_tensor, deviations, pack, spread, unpack, with_precision
+from .._utils.modules import apply_to_points
+from ..linalg.matrices import diagonal, identity, mm, sandwich, squared_modulus
+from ..linalg.terms import DenseTerm, FactoredTerm, SeparableTerm, Term, Terms, total
 from .algebra import OperatorKernel, require_scalar
 from .base import Scaling
 from .couplings import Isotropic, as_coupling

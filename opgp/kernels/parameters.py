@@ -7,7 +7,7 @@ import torch
 from gpytorch.constraints import Interval, Positive
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_tensor
+from .._utils.arrays import ArrayLike, as_tensor
 
 
 class Constrained:

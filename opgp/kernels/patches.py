@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modules import first_order
-from ..solvers.linalg import slices
+from .._utils.modules import first_order
+from ..linalg.matrices import slices
 
 _TILE = 2**17
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..solvers.linalg import slices, squared_modulus
+from ..linalg.matrices import slices, squared_modulus
 
 
 def sinusoids(

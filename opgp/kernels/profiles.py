@@ -9,7 +9,7 @@ import torch
 from gpytorch.constraints import Interval
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike
+from .._utils.arrays import ArrayLike
 from .parameters import Constrained, add_parameter
 from .radial.bessel import matern
 

@@ -21,8 +21,8 @@ from gpytorch.kernels import (
 from linear_operator import to_dense
 from torch import Tensor
 
-from ..modules import first_order
-from ..solvers.memory import AT_SCALE, require_memory
+from .._utils.memory import AT_SCALE, require_memory
+from .._utils.modules import first_order
 from .radial.bags import is_packed
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor
 
-from ..arrays import ArrayLike
-from ..solvers.terms import Terms
+from .._utils.arrays import ArrayLike
+from ..linalg.terms import Terms
 from .algebra import OperatorKernel, require_scalar
 from .base import Scaling
 from .couplings import Fixed, Grouped, Isotropic, TensorProduct, as_coupling

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_tensor, require_finite, with_precision
-from ..solvers.linalg import identity, mm, squared_modulus
+from .._utils.arrays import ArrayLike, as_tensor, require_finite, with_precision
+from ..linalg.matrices import identity, mm, squared_modulus
 
 
 class FunctionSpace(nn.Module):

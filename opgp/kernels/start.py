@@ -15,7 +15,7 @@ from gpytorch.kernels import (
 )
 from torch import Tensor
 
-from ..arrays import spread
+from .._utils.arrays import spread
 from .periodogram import sinusoids
 from .scalar import active
 

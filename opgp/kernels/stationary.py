@@ -17,8 +17,8 @@ from gpytorch.kernels import (
 )
 from torch import Tensor
 
-from ..solvers.markov import MARKOV_TERMS
-from ..solvers.terms import Terms, multiplied_out
+from ..linalg.markov import MARKOV_TERMS
+from ..linalg.terms import Terms, multiplied_out
 from .algebra import Congruence, InUnits, OperatorKernel, Scaled, Sum
 from .mixing import OrthogonalMixing
 from .scalar import active, rates

@@ -13,7 +13,7 @@ from gpytorch.kernels import (
 )
 from torch import Tensor
 
-from ..solvers.terms import DenseTerm, SeparableTerm, Terms, total
+from ..linalg.terms import DenseTerm, SeparableTerm, Terms, total
 from .algebra import OperatorKernel, Signed, strictest
 from .base import Scaling
 from .scalar import active, scalar_gram

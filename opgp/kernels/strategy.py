@@ -8,9 +8,9 @@ from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrateg
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from ..linalg.inverse import Inverse
+from ..linalg.terms import DenseTerm, total
 from ..operators import BlockOperator
-from ..solvers.inverse import Inverse
-from ..solvers.terms import DenseTerm, total
 
 
 class ExactPredictionStrategy(DefaultPredictionStrategy):

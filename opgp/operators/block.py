@@ -8,8 +8,9 @@ from linear_operator import LinearOperator, to_dense
 from linear_operator.operators import ZeroLinearOperator
 from torch import Tensor
 
-from ..arrays import with_precision
-from ..solvers.linalg import (
+from .._utils.arrays import with_precision
+from .._utils.memory import require_memory
+from ..linalg.matrices import (
     diagonal,
     identity,
     mm,
@@ -19,9 +20,8 @@ from ..solvers.linalg import (
     semidefinite_root,
     white_noise,
 )
-from ..solvers.memory import require_memory
-from ..solvers.system import System
-from ..solvers.terms import (
+from ..linalg.system import System
+from ..linalg.terms import (
     DenseTerm,
     Entries,
     Term,

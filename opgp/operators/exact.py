@@ -15,10 +15,9 @@ from linear_operator import LinearOperator
 from linear_operator.operators import RootLinearOperator, TriangularLinearOperator
 from torch import Tensor
 
-from ..solvers import Report
-from ..solvers.inverse import Inverse
-from ..solvers.linalg import half_solve, identity, mm, semidefinite_root
-from ..solvers.system import System
+from ..linalg.inverse import Inverse, Report
+from ..linalg.matrices import half_solve, identity, mm, semidefinite_root
+from ..linalg.system import System
 
 
 def real_only(method: Callable) -> Callable:

@@ -7,9 +7,9 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from ..solvers.linalg import identity, mm
-from ..solvers.memory import require_memory
-from ..solvers.system import System
+from .._utils.memory import require_memory
+from ..linalg.matrices import identity, mm
+from ..linalg.system import System
 from .block import BlockOperator
 from .exact import ExactOperator
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..inference import exactly
-from ..models import ExactModel
+from ..models.exact import ExactModel
+from ..solvers.methods import exactly
 from .readings import probabilities
 from .space import Space
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_covariance, as_tensor, first_index
-from ..observations import as_variances
+from .._utils.arrays import ArrayLike, as_covariance, as_tensor, first_index
+from ..data.observations import as_variances
 from .objects import (
     TOLERANCE,
 )

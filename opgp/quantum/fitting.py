@@ -7,15 +7,15 @@ import torch
 from gpytorch.kernels import ConstantKernel, Kernel, MaternKernel, RBFKernel, ScaleKernel
 from torch import Tensor
 
-from ..arrays import spread
+from .._utils.arrays import spread
+from .._utils.memory import require_memory
+from ..data.observations import Observations
 from ..fitting import Search, Trial, fit
 from ..kernels import Fading, Grouped, Lines, Separable
 from ..kernels.periodogram import sinusoids
 from ..kernels.stock import is_scalar
-from ..likelihood import GaussianNoise
-from ..models import ExactModel
-from ..observations import Observations
-from ..solvers.memory import require_memory
+from ..models.exact import ExactModel
+from ..models.likelihood import GaussianNoise
 from .measurements import Measurements
 from .model import Simulator, StateModel, simulated
 from .readings import Pooled, Readings
@@ -174,7 +174,7 @@ class _Problem:
             kernel = kernel + Separable(unknown, blind.T @ blind / 3)
         data = self._observations(next(iter(model.noise_modules), None), True)
         result = ExactModel(data, kernel, likelihood=GaussianNoise(None))
-        result.settle(model.search, [])
+        result.mark_fitted(model.search, [])
         with torch.no_grad():
             result.process.conditioning()
         return result

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_indices, as_inputs
+from .._utils.arrays import ArrayLike, as_indices, as_inputs
 from .expectations import as_real, decorrelated, require_no_lone_zero, squared_errors, two_outcomes
 from .local import LocalObservables, estimate
 from .objects import (

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, as_inputs
+from .._utils.arrays import ArrayLike, as_inputs
 from ..fitting import Search
 from ..kernels.algebra import summands
-from ..models import ExactModel
-from ..posterior import matching_points
+from ..models.exact import ExactModel
+from ..models.summary import describe, indented
+from ..process.latent import matching_points
 from ..solvers import Report
-from ..summary import describe, indented
 from .diagnostics import Diagnostics, Suggestion, diagnose, information
 from .objects import BitOrder, as_povm, as_state
 from .shots import as_confusion, as_setting, setting_effects
@@ -64,7 +64,7 @@ class StateModel(nn.Module):
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the pooled data and the hyperparameters to one file, for `opgp.load`."""
-        from ..storage import save
+        from ..models.storage import save
 
         save(self, path)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import as_tensor, require_finite
+from .._utils.arrays import as_tensor, require_finite
 from .space import Space
 
 BitOrder = Literal["big", "qiskit"]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..data.observations import Observations
 from ..kernels import Coupling
-from ..observations import Observations
-from ..solvers.linalg import slices, sum_rows
+from ..linalg.matrices import slices, sum_rows
 
 EXACT = 1e-12
 """The variance given to a value that is stated to have none."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_indices, as_tensor
+from .._utils.arrays import ArrayLike, as_indices, as_tensor
 from .objects import TOLERANCE, BitOrder, qubit_0_first
 from .readings import Readings
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import ArrayLike
-from ..observations import as_variances
-from ..prediction import Prediction, require_level
-from ..process import GaussianProcess
-from ..solvers.linalg import slices, white_noise
+from .._utils.arrays import ArrayLike
+from ..data.observations import as_variances
+from ..linalg.matrices import slices, white_noise
+from ..process.prediction import Prediction, require_level
+from ..process.process import GaussianProcess
 from .objects import TOLERANCE, BitOrder, as_observables, as_state, listed, reversed_factors
 from .physical import nearest
 from .space import Space

@@ -5,8 +5,8 @@ from numbers import Integral, Number
 
 import torch
 
-from ..arrays import ArrayLike, as_inputs
-from .choice import Solver
+from .._utils.arrays import ArrayLike, as_inputs
+from ..linalg.plans import Solver
 
 
 class Approximate(Solver):

@@ -14,14 +14,14 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.special import ndtr
 
-from ..arrays import ArrayLike, as_tensor, require_finite
+from .._utils.arrays import ArrayLike, as_tensor, require_finite
 from ..kernels import as_operator_kernel
 from ..kernels.algebra import require_scalar
 from ..kernels.scalar import distances, scalar_gram
-from ..prediction import Prediction
-from ..solvers.linalg import diagonal, mm, semidefinite_root, slices, white_noise
-from ..solvers.terms import common_dtype
-from ..transforms import LogNormalPrediction
+from ..linalg.matrices import diagonal, mm, semidefinite_root, slices, white_noise
+from ..linalg.terms import common_dtype
+from ..models.transforms import LogNormalPrediction
+from ..process.prediction import Prediction
 
 _CHUNK = 2**18  # numbers at a time, so that they stay in the cache
 

@@ -9,18 +9,18 @@ from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..arrays import ArrayLike, as_weights, same_width
+from .._utils.arrays import ArrayLike, as_weights, same_width
+from .._utils.memory import require_memory
+from .._utils.modules import independent_copy
 from ..kernels import Radial, as_operator_kernel, distances
 from ..kernels.algebra import require_scalar
 from ..kernels.radial.bags import looks_like_bags
 from ..kernels.radial.kernel import typical
 from ..kernels.scalar import active, scalar_gram, squared_distances
 from ..kernels.start import assign, has_open_lengthscale
-from ..modules import independent_copy
-from ..posterior import matching_points
-from ..solvers.linalg import slices
-from ..solvers.memory import require_memory
-from ..solvers.terms import common_dtype, total
+from ..linalg.matrices import slices
+from ..linalg.terms import common_dtype, total
+from ..process.latent import matching_points
 
 Gram = Callable[[Tensor, Tensor], Tensor]
 

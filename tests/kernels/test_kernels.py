@@ -7,7 +7,7 @@ from gpytorch import kernels as stock
 import opgp
 from opgp import kernels
 from opgp.kernels.scalar import distances_by_column, scalar_gram
-from opgp.solvers.terms import SeparableTerm
+from opgp.linalg.terms import SeparableTerm
 from tests.catalogue import KERNELS, normal, points, positive, scalar
 from tests.reference import assert_close, assert_same_gradients
 

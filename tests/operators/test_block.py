@@ -4,7 +4,7 @@ import pytest
 import torch
 from linear_operator.operators import DiagLinearOperator
 
-from opgp.solvers.terms import FactoredTerm, SeparableTerm
+from opgp.linalg.terms import FactoredTerm, SeparableTerm
 from tests.catalogue import KERNELS, normal, points, positive
 from tests.reference import assert_close, assert_draws, assert_same_gradients, kron
 

@@ -5,8 +5,8 @@ import unittest
 import torch
 from linear_operator.test import linear_operator_test_case as shipped
 
+from opgp.linalg.terms import DenseTerm, FactoredTerm, SeparableTerm
 from opgp.operators import BlockOperator
-from opgp.solvers.terms import DenseTerm, FactoredTerm, SeparableTerm
 
 
 def positive(*shape):

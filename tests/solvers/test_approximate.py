@@ -7,8 +7,15 @@ import torch
 from gpytorch.kernels import MaternKernel
 
 import opgp
-from opgp.inference import inducing, products, whitened
-from opgp.solvers import Inducing, Iterative, NotConverged, NotPositiveDefinite
+from opgp.solvers import (
+    Inducing,
+    Iterative,
+    NotConverged,
+    NotPositiveDefinite,
+    inducing,
+    products,
+    whitened,
+)
 from tests.catalogue import DATA, KERNELS, normal, points, problem, separable
 from tests.reference import assert_close, assert_draws, assert_same_gradients
 from tests.solvers.test_exactness import COMPLEX

@@ -7,7 +7,7 @@ import torch
 
 import opgp
 from opgp import solvers
-from opgp.solvers.choice import plans
+from opgp.linalg.plans import plans
 from tests.catalogue import DATA, KERNELS, normal, points, problem
 from tests.reference import assert_close, assert_same_gradients
 
@@ -23,7 +23,7 @@ class Exactly(solvers.Solver):
 
 
 def every_solver(case):
-    system = case.prior.evidence(case.data).system().detach()
+    system = case.prior.problem(case.data).system().detach()
     return [Exactly(plan.steps) for plan in plans(system)]
 
 
@@ -53,7 +53,7 @@ def check(case, solver, gradients=True):
 
     pairs = torch.stack([covariance[:2, :, :2], covariance[2:, :, 2:]])
     weights = normal(*pairs.shape, complex=pairs.is_complex())
-    for process, leaves in (posterior, [x, *case.leaves]), (posterior.as_constant(), [x]):
+    for process, leaves in (posterior, [x, *case.leaves]), (posterior.detach(), [x]):
         actual = process.predict(x.view(2, 2, -1)).covariance.reshape(pairs.shape)
         assert_close(actual, pairs)
         if gradients:

@@ -6,7 +6,7 @@ from gpytorch.kernels import ConstantKernel, LCMKernel, MaternKernel, RBFKernel,
 
 import opgp
 from opgp import kernels, solvers
-from opgp.solvers import markov, state_space
+from opgp.linalg import markov, state_space
 from tests import catalogue
 from tests.catalogue import DATA, KERNELS, added, normal, points, problem, separable, with_gaps
 from tests.reference import assert_close, assert_draws

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal, Normal
 from torch.nn.utils.rnn import pad_sequence
 
-from ...arrays import ArrayLike, as_covariance, as_inputs, as_tensor, as_weights
-from ...solvers.terms import common_dtype
+from ..._utils.arrays import ArrayLike, as_covariance, as_inputs, as_tensor, as_weights
+from ...linalg.terms import common_dtype
 
 _MARK = -8_675_309.0  # exact in single precision; tells packed rows from bags of numbers
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...modules import first_order
+from ..._utils.modules import first_order
 
 _WIDTH, _DEGREE = 0.125, 5  # of the pieces, in log z
 _SMALLEST, _LARGEST = 1e-12, 300.0

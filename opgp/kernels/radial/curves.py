@@ -7,8 +7,8 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, RQKernel, ScaleKernel
 from torch import Tensor
 
-from ...arrays import ArrayLike, as_inputs, pack, some
-from ...modules import apply_to_points
+from ..._utils.arrays import ArrayLike, as_inputs, pack, some
+from ..._utils.modules import apply_to_points
 from ..profiles import power
 from ..scalar import scalar_gram, squared_distances
 from ..spaces import Grid

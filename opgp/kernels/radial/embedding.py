@@ -9,9 +9,9 @@ from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ...modules import first_order
-from ...solvers.linalg import diagonal, half_solve, slices
-from ...solvers.terms import total
+from ..._utils.modules import first_order
+from ...linalg.matrices import diagonal, half_solve, slices
+from ...linalg.terms import total
 from ..scalar import scalar_gram
 from .bags import Measures
 

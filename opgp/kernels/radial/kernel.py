@@ -8,7 +8,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ...arrays import ArrayLike, as_inputs, same_width, some
+from ..._utils.arrays import ArrayLike, as_inputs, same_width, some
 from ..profiles import Gaussian, Profile
 from ..start import assign, is_untouched
 

@@ -14,8 +14,8 @@ from gpytorch.kernels import (
 )
 from torch import Tensor
 
-from ...arrays import ArrayLike, as_covariance, as_inputs, as_tensor, correlation, some
-from ...solvers.linalg import diagonal, identity, sandwich, semidefinite_root, slices
+from ..._utils.arrays import ArrayLike, as_covariance, as_inputs, as_tensor, correlation, some
+from ...linalg.matrices import diagonal, identity, sandwich, semidefinite_root, slices
 from ..scalar import squared_distances
 from ..start import assign, has_open_lengthscale
 from .bags import Bag, Measures, is_packed, pack_bags, unpack_bags

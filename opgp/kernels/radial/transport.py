@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from ...arrays import ArrayLike, as_inputs
-from ...solvers.linalg import slices
-from ...solvers.terms import total
+from ..._utils.arrays import ArrayLike, as_inputs
+from ...linalg.matrices import slices
+from ...linalg.terms import total
 from ..scalar import squared_distances
 from .bags import Measures
 from .kernel import Memory, Verdict

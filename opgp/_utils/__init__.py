@@ -1,0 +1,1 @@
+"""Array checks, module copies and limits on memory."""

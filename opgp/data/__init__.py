@@ -1,0 +1,1 @@
+"""Observations, their layout for the solvers, and tables."""

@@ -1,0 +1,1 @@
+"""Terms, systems and their factorizations, on plain tensors."""

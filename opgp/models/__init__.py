@@ -1,0 +1,1 @@
+"""Models with learned noise, and their files."""

@@ -1,0 +1,386 @@
+"""The GPyTorch model."""
+
+import copy
+import math
+import os
+from functools import partial
+from typing import Any, Literal
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import Likelihood
+from torch import Tensor, nn
+
+from .._utils.arrays import ArrayLike, as_tensor
+from .._utils.modules import independent_copy
+from ..data.observations import (
+    NoiseSource,
+    Observations,
+    as_variances,
+    concatenate,
+    observations_of,
+)
+from ..data.schema import Labels, Schema
+from ..kernels.means import MeanLike, as_mean
+from ..linalg.matrices import mm
+from ..process.prediction import Prediction
+from ..process.process import GaussianProcess
+from ..solvers import Report, Solver
+from ..solvers.methods import exactly
+from .held_out import fill_gaps, leave_one_out
+from .likelihood import (
+    GaussianNoise,
+    ScalarTargets,
+    StockNoise,
+    TargetCovariance,
+    VectorTargets,
+    check_likelihood,
+    default_noise,
+)
+from .summary import describe_model
+from .transforms import LogNormalPrediction, log_of, log_variances, picks_outputs
+
+
+class ExactModel(gpytorch.models.ExactGP):
+    """Data, a prior and learned noise. `opgp.fit` returns one; it also trains in GPyTorch's loop.
+
+    Args:
+        data: the observations.
+        kernel: shared, not copied, and not rescaled.
+        mean: as for `GaussianProcess`.
+        likelihood: an `opgp.GaussianNoise`, or GPyTorch's `MultitaskGaussianLikelihood` or
+            `GaussianLikelihood`. By default a full noise covariance is learned.
+        transform: "log" makes kernel, mean and learned noise describe log y.
+        solver: None for the cheapest exact one.
+        levels: under a transform, the expected values of y, shaped like y, at which known noise
+            is converted to the log scale. By default they are estimated from the data.
+
+    Attributes:
+        search: for a model from `fit`, what was tried and whether it converged.
+        schema: the columns of the tables that it was fitted to.
+    """
+
+    def __init__(
+        self,
+        data: Observations,
+        kernel: Kernel,
+        *,
+        mean: MeanLike = None,
+        likelihood: Likelihood | None = None,
+        transform: Literal["log"] | None = None,
+        solver: Solver | None = None,
+        levels: ArrayLike | None = None,
+    ) -> None:
+        if not isinstance(data, Observations):
+            raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
+        if not len(data):
+            raise ValueError("Nothing is observed: x and y have no rows.")
+        if transform not in (None, "log"):
+            raise ValueError(f'transform must be None or "log", not {transform!r}.')
+        if type(self).forward is not ExactModel.forward:
+            raise TypeError(
+                "predict would not see an overridden forward. Put a network in front of the "
+                "kernel with kernel.warp(network), and pass a mean as mean=."
+            )
+        prior = GaussianProcess(kernel, mean=mean)
+        problem = prior.problem(data)
+        is_complex = data.dtype.is_complex or prior.kernel.output_space(problem.x).complex
+        if transform and is_complex:
+            raise ValueError('transform="log" needs real y and a real kernel.')
+        if likelihood is None:
+            likelihood = default_noise(
+                prior.kernel, log_of(data) if transform else data, problem.dtype, is_complex
+            )
+        check_likelihood(likelihood, data, is_complex)
+        super().__init__(data.x, data.y, likelihood)
+        self.kernel, self.mean = kernel, as_mean(prior.mean)
+        self.noise_modules = nn.ModuleList(source.module for source in data.sources)
+        self.complex, self.transform, self.solver = is_complex, transform, solver
+        self.search: Any = None
+        self.schema = Schema()
+        self._originals: tuple[nn.Module, ...] = ()  # of noise_modules, if those are copies
+        self.detached = False
+        self.levels = None if levels is None else as_tensor(levels, "levels")
+        self._set_data(data)
+
+    def _set_data(self, data: Observations) -> None:
+        self.data, self.train_inputs, self.train_targets = data, (data.x,), data.y
+        self.index: Any = None  # pandas' labels of the rows, until the data change
+        self._modelled = log_of(data) if self.transform else data
+        self._processes: tuple[tuple, GaussianProcess, GaussianProcess] | None = None
+
+    @property
+    def learned_noise(self) -> nn.Module | None:
+        """Called with a dtype, it gives the (d, d) covariance."""
+        if isinstance(self.likelihood, GaussianNoise):
+            return self.likelihood.covariance
+        return StockNoise(self.likelihood, torch.Size([1, *self.data.y.shape[1:]]))
+
+    def _prior_and_posterior(self) -> tuple[GaussianProcess, GaussianProcess]:
+        parts = (
+            self.kernel,
+            self.mean,
+            self.likelihood,
+            self.likelihood.noise_covar if isinstance(self.likelihood, GaussianNoise) else None,
+            self.solver,
+        )
+        if self._processes is None or self._processes[0] != parts:
+            prior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
+            data, noise = self._modelled, self.learned_noise
+            if noise is not None:
+                data = data.replace(sources=(*data.sources, NoiseSource(noise)))
+            self._processes = parts, prior, prior.given(data, solver=self.solver)
+        return self._processes[1:]
+
+    @property
+    def prior(self) -> GaussianProcess:
+        return self._prior_and_posterior()[0]
+
+    @property
+    def process(self) -> GaussianProcess:
+        """The posterior, which shares the model's parameters. Under a transform, that of log y."""
+        return self._prior_and_posterior()[1]
+
+    @property
+    def report(self) -> Report:
+        """Which solver serves the model, and why."""
+        report = self.process.report
+        assert report is not None
+        return report
+
+    def log_prob(self) -> Tensor:
+        """The log marginal likelihood of y, in total and in the units of y."""
+        assert self.process.data is not None
+        return self._density(self.process.data)
+
+    def _density(self, data: Observations, y: ArrayLike | None = None) -> Tensor:
+        """The log density of `data`, which is on the modelled scale, or of y in its place."""
+        if y is not None and y is not self.data.y:
+            y = as_tensor(y, "y").to(data.y.device)
+            if self.complex and not y.is_complex() and y.numel() == 2 * data.y.numel():
+                y = torch.view_as_complex(y.reshape(*data.y.shape, 2))
+            y = y.flatten(1) if y.ndim > 2 else y
+            if y.shape != data.y.shape:
+                raise ValueError(
+                    f"y has shape {tuple(y.shape)}; the model's has {tuple(data.y.shape)}."
+                )
+            if not torch.equal(y.isfinite(), data.y.isfinite()):
+                raise ValueError("y has other gaps than the model's data; use set_train_data.")
+            data = data.replace(y=log_of(self.data.replace(y=y)).y if self.transform else y)
+        density = self.prior.log_prob(data, solver=self.solver)
+        return density - data.y.nansum() if self.transform else density
+
+    def predict(
+        self,
+        x: ArrayLike,
+        *,
+        noisy: bool = False,
+        noise: ArrayLike | None = None,
+        directions: ArrayLike | None = None,
+        at: ArrayLike | None = None,
+    ) -> Prediction:
+        """The law of the outputs at x, in the units of y.
+
+        Args:
+            noisy: predicts new observations, by adding the learned noise.
+            noise: known variances at the new points, added as well. It implies `noisy`.
+            directions: (m, d) or (m, q, d), to predict <a, f(x)>.
+            at: for outputs that are functions, the positions at which to evaluate them.
+
+        For a model fresh from `fit`, results carry gradients to x alone, so they convert to NumPy
+        as they are. After `model.train()`, or through `model.process`, they reach the parameters.
+        """
+        points, _, noise, directions = self.schema.arrays(x, None, noise, directions)
+        result = self._predict(points, noisy, noise, directions, at)
+        named = directions is None and at is None and self._has_names
+        result.labels = self.schema.labels(x, named=named)
+        return result
+
+    @property
+    def _has_names(self) -> bool:
+        """Whether the schema's outputs are those of the process, and not mixtures of them."""
+        return self.data.directions is None or self.schema.task is not None
+
+    def _predict(self, x: Any, noisy: bool, noise: Any, directions: Any, at: Any) -> Prediction:
+        process, noisy = self._predictor, noisy or noise is not None
+        if not self.transform:
+            return process.predict(x, noisy=noisy, noise=noise, directions=directions, at=at)
+        if directions is not None and not picks_outputs(as_tensor(directions, "directions")):
+            raise ValueError('Mixtures cannot be predicted under transform="log"; use .sample.')
+        predict = partial(process.predict, x, directions=directions, at=at)
+        if noise is not None:
+            law = predict()
+            shape, median = law.output_shape, law.mean.exp().flatten()
+            table = median.view(-1, math.prod(shape))
+            noise = as_tensor(noise, "noise")
+            noise = noise.reshape(-1, *shape) if noise.shape == law.mean.shape else noise
+            noise = log_variances(as_variances(noise, table > 0, shape), table).view(law.mean.shape)
+        return LogNormalPrediction(predict(noisy=noisy, noise=noise))
+
+    @property
+    def _predictor(self) -> GaussianProcess:
+        return self.process.detach() if self.detached else self.process
+
+    def fill(self) -> Prediction:
+        """The table y with its gaps predicted; observed values are themselves, with variance 0.
+
+        Unlike `predict(x, noisy=True)`, which is about new rows, it also uses what the rest of a
+        row reveals about the noise that the row shares.
+        """
+        assert self.process.data is not None
+        prediction = fill_gaps(self._predictor, self.prior.problem(self.process.data))
+        return self._of_table(prediction)
+
+    @torch.no_grad()
+    def loo(self, by: Literal["point", "entry"] = "point") -> Prediction:
+        """Each row of y, or each single value, predicted from all the others, noise included.
+
+        It takes one factorization and keeps the hyperparameters. Gaps of y are NaN in the result.
+        """
+        prediction = leave_one_out(exactly(self.process.conditioning(), "loo"), by)
+        return self._of_table(prediction)
+
+    def _of_table(self, prediction: Prediction) -> Prediction:
+        result = LogNormalPrediction(prediction) if self.transform else prediction
+        names = None if self.schema.task else self.schema.outputs
+        result.labels = Labels(names, self.schema.keys, self.index, self.schema.backend)
+        return result
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the data and the hyperparameters to one file, for `opgp.load`."""
+        from .storage import save
+
+        save(self, path)
+
+    def update(
+        self,
+        x: ArrayLike | Observations,
+        y: ArrayLike | None = None,
+        *,
+        noise: ArrayLike | None = None,
+        directions: ArrayLike | None = None,
+    ) -> "ExactModel":
+        """A new model with these observations too, and a copy of the same hyperparameters."""
+        model = independent_copy(self)
+        rows = self.schema.labels(y if self.schema.inputs is None else x).rows
+        if not isinstance(x, Observations):
+            x, y, noise, directions = self.schema.arrays(x, y, noise, directions)
+        if not isinstance(x, Observations) and (y is None or not as_tensor(y, "y").isnan().all()):
+            if noise is None and self.data.has_known_noise:
+                raise ValueError(
+                    "The model's data came with known noise, so update needs noise= for the new "
+                    "values too. Pass noise=0 if they have none."
+                )
+        elif not isinstance(x, Observations):
+            return model
+        new = observations_of(x, y, self.kernel, noise=noise, directions=directions)
+        if new.dtype.is_complex and not self.complex:
+            raise ValueError("The new y is complex, but the model is real.")
+        if isinstance(x, Observations):
+            copies = dict(zip(self.noise_modules, model.noise_modules, strict=True))
+            copies.update(zip(self._originals, model.noise_modules, strict=False))
+            sources = tuple(NoiseSource(copies.get(m, m), rows) for m, rows in new.sources)
+        else:
+            sources = tuple(source for source in model.data.sources if source.rows is None)
+        like = (
+            self.data.x.dtype
+            if self.detached
+            else torch.promote_types(new.x.dtype, self.data.x.dtype)
+        )
+        data = concatenate(
+            [model.data, new.replace(sources=sources)], ragged=self.prior.kernel.ragged
+        ).convert(lambda t: t.to(like))
+        model.noise_modules = nn.ModuleList(source.module for source in data.sources)
+        model._set_data(data)
+        model.index = None if self.index is None or rows is None else self.index.append(rows)
+        return model
+
+    # What GPyTorch calls
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        """The prior law of the training targets, with their known noise but not the learned."""
+        data = self._modelled if x is self.data.x else self._modelled.map(lambda t: t)
+        if x is not self.data.x:
+            data.x = x
+        problem = self.prior.problem(data)
+        mean = self.mean.at(x.to(problem.dtype), data.d)
+        if problem.matrices is not None:
+            mean = mm(problem.matrices, mean[..., None])[..., 0]
+        if self.complex:
+            mean = torch.view_as_real(mean.to(mean.dtype.to_complex()).contiguous()).flatten(1)
+        covariance = TargetCovariance(
+            mean, data=data, problem=self.prior.problem, density=self._density
+        )
+        if data.y.ndim == 1 and not self.complex:
+            return ScalarTargets(mean[:, 0], covariance)
+        return VectorTargets(mean, covariance)
+
+    def __call__(self, x: ArrayLike) -> MultivariateNormal:
+        """In training mode `forward`; in eval mode `predict(x).distribution`."""
+        if self.training:
+            x = self.prior.kernel.encode(x).to(self.data.x)
+            if x.shape != self.data.x.shape or not torch.allclose(
+                x, self.data.x, rtol=1e-6, atol=0
+            ):
+                raise ValueError(
+                    "In training mode x must be the training inputs. Use model.predict(x) for "
+                    "new points, or set_train_data to change the data."
+                )
+            return self.forward(x if x.requires_grad else self.data.x)
+        law = self.predict(x).distribution
+        if not self.data.output_shape and not self.complex:
+            return MultivariateNormal(law.loc, law.lazy_covariance_matrix)
+        return law
+
+    def mark_fitted(self, search: Any, originals: list[nn.Module]) -> None:
+        """Marks the end of a `fit`, which trained copies of the noise modules `originals`."""
+        self.eval()
+        self.search, self._originals, self.detached = search, tuple(originals), True
+
+    def train(self, mode: bool = True) -> "ExactModel":
+        self.detached = self.detached and not mode
+        return super().train(mode)
+
+    def set_train_data(
+        self, inputs: ArrayLike | None = None, targets: ArrayLike | None = None, strict: bool = True
+    ) -> None:
+        """Replaces x, y or both. Directions and known noise stay, so must still fit."""
+        old = self.data
+        x = old.x if inputs is None else inputs[0] if isinstance(inputs, tuple) else inputs
+        covariance = old.noise_covariance
+        data = Observations(
+            x,
+            old.y.reshape(len(old), *old.row_shape) if targets is None else targets,
+            directions=old.directions,
+            noise=old.noise,
+            noise_covariance=None if covariance is None else covariance.squeeze(0),
+        )
+        if strict and (data.x.shape, data.y.shape) != (old.x.shape, old.y.shape):
+            raise ValueError("The new data have another shape; pass strict=False to allow that.")
+        data.sources = old.sources
+        self._set_data(data)
+
+    def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> "ExactModel":
+        return self.update(inputs, targets, **kwargs)
+
+    def _apply(self, fn: Any) -> "ExactModel":
+        super()._apply(fn)
+        index = self.index
+        self._set_data(self.data.convert(fn))
+        self.index = index
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_processes": None}
+
+    def __deepcopy__(self, memo: dict) -> "ExactModel":
+        memo.update({id(module): module for module in self._originals})
+        result = memo[id(self)] = type(self).__new__(type(self))
+        result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return result
+
+    def __str__(self) -> str:
+        with torch.no_grad():
+            return "\n".join(describe_model(self))

@@ -1,0 +1,98 @@
+"""What a model learned, as text in the user's units."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor, nn
+
+from .._utils.arrays import correlation
+from ..kernels import Coupling, Covariance
+from ..kernels.couplings import Fixed
+
+
+def numbers(label: str, values: Tensor, style: str = ".4g") -> Iterator[str]:
+    """A labelled vector or matrix. Long axes are shortened."""
+
+    def show(value: Any) -> str:
+        return format(value, style)
+
+    text = np.array2string(
+        values.detach().cpu().squeeze().numpy(),
+        formatter={"all": show},
+        threshold=200,
+        max_line_width=110,
+    )
+    head, *rest = text.replace("[", " ").replace("]", "").splitlines()
+    yield f"{label + ':':<14}{head.strip() if not rest else head[1:].lstrip()}"
+    yield from (" " * 14 + line.lstrip() for line in rest)
+
+
+def listing(label: str, names: Iterable[object]) -> Iterator[str]:
+    """Names in the order of the numbers below. One that could be misread is quoted."""
+    texts = (
+        text if text.isprintable() and "," not in text else repr(text) for text in map(str, names)
+    )
+    yield f"{label + ':':<14}{', '.join(texts)}"
+
+
+def describe_covariance(matrix: Tensor) -> Iterator[str]:
+    yield from numbers("deviation", matrix.diagonal().real.sqrt())
+    if len(matrix) > 1:
+        yield from numbers("correlation", correlation(matrix), "+.2f")
+
+
+def indented(lines: Iterator[str]) -> Iterator[str]:
+    return ("  " + line for line in lines)
+
+
+def describe(module: nn.Module) -> Iterator[str]:
+    """The module's name, then its constrained parameters and its children, indented."""
+    if isinstance(module, Covariance | Fixed):
+        yield type(module).__name__
+        yield from indented(describe_covariance(module.matrix))
+        return
+    if not isinstance(module, Kernel | Coupling):
+        yield f"{type(module).__name__}, {sum(p.numel() for p in module.parameters())} parameters"
+        return
+    yield type(module).__name__ + (f", nu={module.nu}" if hasattr(module, "nu") else "")
+    for name, parameter in module.named_parameters(recurse=False):
+        name = name.removeprefix("raw_")
+        yield from indented(numbers(name, getattr(module, name, parameter)))
+    for name in {"factor", "transform"} & set(dir(module)):
+        if isinstance(value := getattr(module, name), Tensor) and not value.requires_grad:
+            yield from indented(numbers(name, value))
+    children = (
+        part for c in module.children() for part in (c if isinstance(c, nn.ModuleList) else [c])
+    )
+    for child in children:
+        if isinstance(child, Kernel | Coupling) or any(True for _ in child.parameters()):
+            yield from indented(describe(child))
+
+
+def describe_model(model: Any) -> Iterator[str]:
+    """Of an `ExactModel`."""
+    scale = ", modelled on the log scale" if model.transform else ""
+    yield f"ExactModel of {model.data!r}{scale}"
+    for label, names in ("inputs", model.schema.inputs), ("outputs", model.schema.outputs):
+        if names:
+            yield from listing(label, names)
+    yield from describe(model.kernel)
+    yield "Mean"
+    function = model.mean.function
+    constant = numbers("constant", model.mean.constant)
+    yield from indented(constant if function is None else iter([" ".join(repr(function).split())]))
+    if (noise := model.learned_noise) is not None:
+        yield "Learned noise"
+        matrix = noise(torch.float64)
+        yield from indented(
+            describe(noise) if isinstance(noise, Coupling) else describe_covariance(matrix)
+        )
+    for module in model.noise_modules:
+        yield "Noise of the observations"
+        yield from indented(describe(module))
+    if model.search is not None:
+        yield str(model.search)
+        yield str(model.report)

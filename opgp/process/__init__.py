@@ -1,0 +1,1 @@
+"""Priors and posteriors, their predictions and their paths."""

@@ -1,0 +1,170 @@
+"""The result of predicting."""
+
+from collections.abc import Callable
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal
+from torch import Tensor
+
+from ..data.schema import Labels
+from ..linalg.factorization import Extent, is_joint
+from ..linalg.matrices import diagonal
+from ..linalg.terms import DenseTerm, flatten
+from ..operators import BlockOperator
+
+
+def require_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
+
+
+class Prediction:
+    """A Gaussian law of (m, d) values. It is a snapshot: later training does not change it.
+
+    Everything but the mean is computed when first read. For a plain one-dimensional y, or one
+    direction for each point, the axes of length d are dropped from every result; for
+    tensor-shaped outputs they are unfolded.
+
+    For points in batches, (..., m, p), results have those leading axes, after the count of any
+    draws. The batches are independent.
+
+    A complex prediction is circular, and its variance is E|f - mean|².
+    """
+
+    def __init__(
+        self,
+        mean: Tensor,
+        covariance: Callable[[Extent], Tensor],
+        draw: Callable[[int, torch.Generator | None], Tensor],
+        *,
+        shape: tuple[int, ...],
+        batch: tuple[int, ...] | None = None,
+    ) -> None:
+        """`mean` is (m, d), `draw` gives (count, m, d) centred values, and d unfolds to `shape`.
+        m unfolds to `batch`, if that is given."""
+        self._mean, self._covariance, self._draw, self._shape = mean, covariance, draw, shape
+        self._tracked, self._points = torch.is_grad_enabled(), batch or (len(mean),)
+        self.labels = Labels()
+
+    def _second_moments(self, extent: Extent) -> Tensor:
+        with torch.set_grad_enabled(self._tracked and torch.is_grad_enabled()):
+            values = self._covariance(extent)
+            if extent == "variance":
+                return values.real.clamp_min(0)  # rounding can leave -1e-16 at a known value
+            matrix = flatten(values) if is_joint(extent) else values
+            matrix = ((matrix + matrix.mH) / 2).to(self._mean.dtype)
+            diagonal(matrix).sub_(diagonal(matrix).real.detach().clamp_max(0))
+            return matrix.view(values.shape)
+
+    def _shaped(self, values: Tensor, outputs: int = 1) -> Tensor:
+        return values.reshape(self._points + outputs * self._shape)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """Of the values at one point."""
+        return self._shape
+
+    @property
+    def mean(self) -> Tensor:
+        """(m, d)."""
+        return self._shaped(self._mean)
+
+    @property
+    def median(self) -> Tensor:
+        """(m, d). It differs from the mean only under a transform."""
+        return self.mean
+
+    @property
+    def variance(self) -> Tensor:
+        """(m, d), in memory linear in m."""
+        return self._shaped(self._moment("variance"))
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.variance.sqrt()
+
+    @property
+    def point_covariance(self) -> Tensor:
+        """(m, d, d): between the outputs at each point."""
+        return self._shaped(self._moment("point"), outputs=2)
+
+    @property
+    def covariance(self) -> Tensor:
+        """(m, d, m, d): between all values."""
+        side = self._points[-1], *self._shape
+        return self._joint().reshape(self._points[:-1] + 2 * side)
+
+    def _joint(self) -> Tensor:
+        """(..., m, d, m, d)."""
+        *batch, m = self._points
+        shape = *batch, *2 * (m, self._mean.shape[1])
+        if batch and not len(self._mean):
+            return self._mean.new_zeros(shape)
+        return self._moment(m if batch else "joint").view(shape)
+
+    @cached_property
+    def _moments(self) -> dict[tuple[Extent, bool], Tensor]:
+        return {}
+
+    def _moment(self, extent: Extent) -> Tensor:
+        key = extent, self._tracked and torch.is_grad_enabled()
+        if key not in self._moments:
+            self._moments[key] = self._second_moments(extent)
+        return self._moments[key].clone()
+
+    @property
+    def distribution(self) -> MultitaskMultivariateNormal:
+        """The law for GPyTorch, point-major. If complex, that of (re, im) pairs: 2d tasks."""
+        mean = self._mean.unflatten(0, self._points)
+        covariance = BlockOperator.of([DenseTerm(self._joint())])
+        if mean.is_complex():
+            mean, covariance = torch.view_as_real(mean).flatten(-2), covariance.real_form() * 0.5
+        return MultitaskMultivariateNormal(mean, covariance)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """Central (lower, upper) bounds for each value; if complex, for each of its two parts."""
+        require_level(level)
+        width = NormalDist().inv_cdf((1 + level) / 2) * self.stddev
+        if self._mean.is_complex():
+            width = torch.complex(width, width) * 0.5**0.5
+        return self.mean - width, self.mean + width
+
+    def sample(self, count: int = 1, *, generator: torch.Generator | None = None) -> Tensor:
+        """(count, m, d): joint draws, with the whole covariance."""
+        if count < 0:
+            raise ValueError(f"count must not be negative, but is {count}.")
+        with torch.set_grad_enabled(self._tracked and torch.is_grad_enabled()):
+            return (self._mean + self._draw(count, generator)).reshape(
+                count, *self._points, *self._shape
+            )
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """Of the outputs, if the model was fitted to a table."""
+        return self.labels.names
+
+    def to_frame(self, statistic: str = "mean", *, level: float = 0.95) -> Any:
+        """A DataFrame with a column for each output, like the one that x was, with its index.
+
+        Args:
+            statistic: "mean", "median", "variance", "stddev", or "lower" or "upper" of `interval`.
+        """
+        if statistic in ("lower", "upper"):
+            values = self.interval(level)[statistic == "upper"]
+        elif statistic in ("mean", "median", "variance", "stddev"):
+            values = getattr(self, statistic)
+        else:
+            raise ValueError(
+                f"statistic is mean, median, variance, stddev, lower or upper, not {statistic!r}."
+            )
+        return self.labels.frame(values.flatten(end_dim=len(self._points) - 1), statistic)
+
+    def shifted(self, offset: Tensor, shape: tuple[int, ...]) -> "Prediction":
+        """The law of these values plus a constant (m, d)."""
+        return Prediction(self._mean + offset, self._covariance, self._draw, shape=shape)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={tuple(self.mean.shape)}, dtype={self.mean.dtype})"

@@ -1,0 +1,181 @@
+"""Conditioning by conjugate gradients.
+
+The preconditioner P never exceeds C, so r* P⁻¹ r bounds the error r* C⁻¹ r of a quadratic form.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .._utils.modules import first_order
+from ..linalg.decoupled import sole_separable
+from ..linalg.factorization import Extent, outer
+from ..linalg.inverse import Report
+from ..linalg.krylov import dots
+from ..linalg.matrices import mm, on_rows, squared_modulus
+from ..linalg.terms import Noise, Terms
+from .approximate import Iterative
+from .base import Conditioning, gaussian_density
+from .problem import Problem
+from .products import Gram
+from .rows import Rows
+from .whitened import Krylov, preconditioner_points
+from .workers import Workers
+
+
+def _tangent(rows: Rows, workers: Workers, vectors: Tensor) -> Tensor:
+    """Zero, with the gradient of C · vectors, for constant vectors of the system."""
+    system, gram = rows.system, Gram(rows, workers)
+    spread = system.spread(vectors)
+    signal = gram.tangent(spread)
+    if spread.requires_grad:  # the directions are learned
+        signal = signal + _Hermitian.apply(gram.matmul, spread)
+    product = system.observe(signal) + system.mask(on_rows(system.noise, vectors))
+    return product - product.detach()
+
+
+class _Hermitian(torch.autograd.Function):
+    """A constant Hermitian map. Its value may be given, and then it runs only backwards."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: Any, vectors: Tensor, value: Tensor | None = None) -> Tensor:
+        ctx.operator, ctx.real = operator, not vectors.is_complex()
+        return operator(vectors) if value is None else value.clone()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = ctx.operator(upstream)
+        return None, gradient.real if ctx.real else gradient, None
+
+
+@dataclass(frozen=True)
+class MatrixFree(Conditioning):
+    """`solution` is C⁻¹ (y - mean)."""
+
+    krylov: Krylov
+    solution: Tensor
+    residual: float
+    iterations: int
+    has_prior_draws = False
+
+    @classmethod
+    def of(cls, problem: Problem, solver: Iterative, known: Self | None = None) -> Self:
+        rows = Rows(problem, solver)
+        if known is None:
+            krylov = Krylov(Rows(problem, solver), solver)
+            rhs = krylov.whiten(rows.residual.detach())
+            found = krylov.iterate(rhs)
+            residual = (found.residual.norm() / rhs.norm()).nan_to_num().item()
+            known = cls(
+                problem, rhs, krylov, krylov.restore(found.values), residual, found.iterations
+            )
+        krylov, solution = known.krylov, known.solution
+        if torch.is_grad_enabled():
+            change = rows.residual - _tangent(rows, krylov.workers, solution)
+            solution = _Hermitian.apply(krylov.solve, change, solution)
+        return replace(known, problem=problem, weights=rows.system.spread(solution))
+
+    @classmethod
+    def log_prob(cls, problem: Problem, solver: Iterative) -> Tensor:
+        """d log det C = E <P⁻¹ z, dC C⁻¹ z>, and d(r* C⁻¹ r) = 2 <α, dr> - <α, dC α>."""
+        problem = problem.frozen()
+        rows, krylov = Rows(problem, solver), Krylov(Rows(problem, solver), solver)
+        residual = rows.residual
+        smoothed, found, estimates = krylov.with_probes(krylov.whiten(residual.detach()))
+        solved = krylov.restore(found.values)
+        alpha = solved[..., :1]
+        # The quadratic form in its stationary form, whose error is of second order.
+        leftover = dots(found.values[..., :1], found.residual[..., :1]).sum()
+        exponent = (
+            krylov.workers.agree(dots(alpha, residual.detach()).sum() + leftover) + estimates.mean()
+        )
+        if torch.is_grad_enabled():
+            pull = torch.cat([-alpha, krylov.restore(smoothed) / solver.probes], -1)
+            exponent = exponent + dots(pull, _tangent(rows, krylov.workers, solved)).sum()
+            exponent = exponent + 2 * dots(alpha, residual - residual.detach()).sum()
+        return gaussian_density(exponent, rows.system.size, residual.is_complex())
+
+    @classmethod
+    @torch.no_grad()
+    def flops(cls, problem: Problem, solver: Iterative) -> float:
+        """For twenty iterations."""
+        rows = Rows(problem, solver)
+        preconditioner_points(rows, solver)
+        (n, d), count = rows.system.grid, len(rows.system.terms)
+        return 20.0 * count * n**2 * (300 + 2 * d * (solver.probes + 1))
+
+    def detach(self) -> Self:
+        return replace(self, weights=self.weights.detach())
+
+    @property
+    def report(self) -> Report:
+        krylov = self.krylov
+        rank = krylov.preconditioner.features.shape[1]
+        return Report(
+            "conjugate gradients",
+            f"solver=Iterative was asked for. It took {self.iterations} iterations with a "
+            f"preconditioner of rank {rank:,}{' shared by the outputs' * krylov.kronecker}",
+            self.flops(self.problem, krylov.solver),
+            residual=self.residual,
+            standard_error=krylov.logdet_error / (1 if self.weights.is_complex() else 2),
+        )
+
+    def explain(self, cross: Terms, extent: Extent, variances: Tensor) -> Tensor:
+        """B* X + X* B - X* C X for X ≈ C⁻¹ B. It falls short of B* C⁻¹ B by r* C⁻¹ r ⪰ 0."""
+        krylov, rows = self.krylov, Rows(self.problem, self.krylov.solver)
+        columns = rows.system.columns(cross)
+        with torch.no_grad():
+            solved, image = self._solve_columns(cross, columns, variances)
+        if torch.is_grad_enabled():
+            image = image + _tangent(rows, krylov.workers, solved)
+        b, x, cx = (
+            v.flatten(0, 1).mH.unflatten(0, variances.shape) for v in (columns, solved, image)
+        )
+        return outer(b, x, extent) + outer(x, b - cx, extent)
+
+    def _solve_columns(
+        self, cross: Terms, columns: Tensor, variances: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """X and C X."""
+        krylov, system = self.krylov, self.krylov.system
+        term = sole_separable(cross) if krylov.kronecker else None
+        if term is None:
+            rhs, mixing = krylov.whiten(columns), None
+        else:  # one solve for each point serves all its outputs
+            scalar = term.kernel.mH if system.points is None else term.kernel.mH[system.points]
+            rhs = scalar[:, None].expand(-1, system.shape[1], -1)
+            mixing = mm(krylov.white[0], term.coupling.mH)
+
+        def gathered(values: Tensor) -> Tensor:
+            if mixing is None:
+                return values.sum(0).view(variances.shape)
+            return values.T @ squared_modulus(mixing)
+
+        def excess(x: Tensor, r: Tensor, error: Tensor) -> Tensor:
+            error = gathered(error)
+            least = variances - gathered(dots(x, rhs + r)) - error
+            allowed = (
+                krylov.tolerance * least.clamp_min(0) + 64 * torch.finfo(x.dtype).eps * variances
+            )
+            return (error / allowed).nan_to_num(0).max().clamp_min(0).sqrt()
+
+        found = krylov.iterate(rhs, excess)
+        solved, left = found.values, found.residual
+        if mixing is not None:
+            solved, left = ((v[..., None] * mixing[:, None]).flatten(2) for v in (solved, left))
+        solved = krylov.restore(solved)
+        # C X = B - W⁻¹ r, and W⁻¹ = N W*.
+        return solved, columns - system.mask(on_rows(system.noise, krylov.restore(left)))
+
+    def explain_cost(self, cross: Terms) -> int:
+        n, q = self.krylov.system.shape
+        return n * q * cross[0].shape[1]
+
+    def simulate(self, values: Tensor, noise: Noise, skip: int = 0) -> Tensor:
+        if self.problem.noise_kernels[skip:]:
+            raise ValueError("With a noise kernel, solver=Iterative draws no paths; use .sample.")
+        system = self.krylov.system
+        return system.spread(self.krylov.solve(system.simulate(values, noise)))

@@ -1,0 +1,105 @@
+"""The Gram matrix times vectors, in memory linear in the number of points."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from ..kernels.stationary import Stationary, stationary_terms
+from ..linalg.matrices import by_parts, on_outputs, slices
+from ..linalg.terms import DenseTerm, total
+from .deferred import deferred
+from .rows import Rows, tile_size
+from .workers import Workers
+
+FUSED_COLUMNS = 32
+"""Of x, at most: the fused product unrolls its loop over them."""
+
+
+class Gram:
+    """G, of the kernel and the noise kernels at the data's points. Vectors are (n, d, k)."""
+
+    def __init__(self, rows: Rows, workers: Workers) -> None:
+        self.rows, self.workers, self.x = rows, workers, rows.problem.x
+
+    def _tiles(self) -> Iterator[tuple[slice, slice]]:
+        """Those of this process. It has a mirror image for each that lies off the diagonal."""
+        (n, d), terms = self.rows.system.grid, self.rows.system.terms
+        dense = any(isinstance(term, DenseTerm) for term in terms)
+        side = max(int(tile_size(self.x.device) ** 0.5) // (d if dense else 1), 1)
+        own = self.workers.share(n)
+        for start in own[::side]:
+            rows = slice(start, min(start + side, own.stop))
+            for columns in slices(n, side):
+                # Within a process's own square, a tile below the diagonal serves twice.
+                before = slice(columns.start, min(columns.stop, own.start))
+                after = slice(max(columns.start, own.stop), columns.stop)
+                yield from ((rows, part) for part in (before, after) if part.start < part.stop)
+            for other in range(own.start, start + 1, side):
+                yield rows, slice(other, min(other + side, own.stop))
+
+    def _is_mirrored(self, rows: slice, columns: slice) -> bool:
+        return rows != columns and columns.start in self.workers.share(len(self.x))
+
+    @torch.no_grad()
+    def tiled(self, vectors: Tensor) -> Tensor:
+        """This process's rows of G · vectors, for any kernel."""
+        own, x = self.workers.share(len(self.x)), self.x
+        dtype = torch.promote_types(vectors.dtype, self.rows.system.dtype)
+        result = vectors.new_zeros(vectors.shape, dtype=dtype)
+        for rows, columns in self._tiles():
+            for term in self.rows.problem.terms(x[rows], x[columns], rows, columns):
+                result[rows] += term.matmul(vectors[columns])
+                if self._is_mirrored(rows, columns):
+                    result[columns] += term.adjoint().matmul(vectors[rows])
+        return result[own.start : own.stop]
+
+    @cached_property
+    @torch.no_grad()
+    def stationary(self) -> list[Stationary] | None:
+        """The terms, if the fused product can take them all."""
+        problem = self.rows.problem
+        if problem.noise_kernels or self.x.shape[1] > FUSED_COLUMNS or not find_spec("triton"):
+            return None
+        return stationary_terms(problem.kernel, self.x)
+
+    @torch.no_grad()
+    def fused(self, vectors: Tensor) -> Tensor:
+        """The same as `tiled`, by Triton."""
+        from ..linalg.fused import fused_product
+
+        own, centred, parts = self.workers.share(len(self.x)), self.x - self.x[:1], []
+        for nu, rates, coupling in self.stationary or ():
+            scaled, mixed = centred * rates, on_outputs(coupling, vectors)
+            product = partial(fused_product, scaled[own.start : own.stop], scaled, nu=nu)
+            parts.append(
+                by_parts(product, mixed.flatten(1), real=True).unflatten(1, mixed.shape[1:])
+            )
+        return total(parts)
+
+    def matmul(self, vectors: Tensor) -> Tensor:
+        """G · vectors, with no gradient."""
+        own = self.fused(vectors) if self.x.is_cuda and self.stationary else self.tiled(vectors)
+        return self.workers.gather(own, len(self.x))
+
+    def tangent(self, vectors: Tensor) -> Tensor:
+        """Zero, with the gradient of G · vectors in the points and the kernels' parameters."""
+
+        def share(rows: slice, columns: slice, pull: Tensor, x: Tensor, right: Tensor) -> Tensor:
+            near, far = pull[rows], right[columns]
+            if self._is_mirrored(rows, columns):
+                near, far = torch.cat([near, right[rows]], -1), torch.cat([far, pull[columns]], -1)
+            left = x[rows]
+            terms = self.rows.problem.terms(
+                left, left if rows == columns else x[columns], rows, columns
+            )
+            return total((near.conj() * term.matmul(far)).real.sum() for term in terms)
+
+        def pieces(pull: Tensor, x: Tensor, right: Tensor) -> Iterator[Tensor]:
+            return (share(*tile, pull, x, right) for tile in self._tiles())
+
+        dtype = torch.promote_types(vectors.dtype, self.rows.system.dtype)
+        zero, inputs = vectors.new_zeros(vectors.shape, dtype=dtype), (self.x, vectors.detach())
+        return deferred([zero], [(pieces, inputs)], self.rows.leaves, self.workers.add)[0]

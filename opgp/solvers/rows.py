@@ -1,0 +1,82 @@
+"""Observations as the approximate solvers see them, with the kernel left unevaluated."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..linalg.factorization import whitener
+from ..linalg.matrices import NotPositiveDefinite, cholesky, diagonal, jitters
+from ..linalg.plans import Solver
+from ..linalg.system import System
+from ..linalg.terms import flatten, tensors_of, total
+from .deferred import leaves_of
+from .problem import Problem
+
+
+def tile_size(device: torch.device) -> int:
+    """Numbers in a tile of the kernel: they stay in a processor's cache, or keep a GPU busy."""
+    return 2**19 if device.type == "cpu" else 2**26
+
+
+@dataclass(frozen=True)
+class Rows:
+    problem: Problem
+    solver: Solver
+
+    @cached_property
+    def system(self) -> System:
+        """Its terms only stand in for the kernel, and it holds all directions itself."""
+        problem, layout = self.problem, self.problem.data.layout
+        with torch.no_grad():
+            terms = problem.stand_ins()
+        matrices = None if layout.directions == "none" else problem.matrices
+        return System(
+            terms,
+            problem.noise(),
+            layout.points if layout.cells is None else None,
+            None if matrices is None else matrices[layout.rows],
+            layout.observed,
+        )
+
+    @cached_property
+    def residual(self) -> Tensor:
+        return self.problem.residual(self.system)
+
+    @cached_property
+    def whitener(self) -> tuple[Tensor, Tensor]:
+        """W with W N W* = I on what was observed, and log det N."""
+        try:
+            return whitener(self.system)
+        except NotPositiveDefinite:
+            raise NotPositiveDefinite(
+                f"solver={self.solver} needs noise on every value, but the noise is zero or "
+                "singular. Give some, let fit learn it, or use an exact solver."
+            ) from None
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        """What the kernels depend on, besides their points."""
+        if not torch.is_grad_enabled():
+            return []
+        problem, x = self.problem, self.problem.x[:2].detach()
+        kernels = [problem.kernel, *(kernel for kernel, _ in problem.noise_kernels)]
+        own = [raw for kernel in kernels for raw in kernel.parameters()]
+        return leaves_of([*own, *tensors_of(problem.terms(x, x))])
+
+    def factor_at(self, points: Tensor) -> tuple[Tensor, float]:
+        """The Cholesky factor of the Gram matrix of those points, and the jitter it took."""
+        return padded_factor(flatten(total(t.dense() for t in self.problem.terms(points, points))))
+
+
+def padded_factor(gram: Tensor) -> tuple[Tensor, float]:
+    """Jitter here is noise on the summary, which leaves a bound a bound."""
+    variances = diagonal(gram).real
+    variances = variances.where(variances != 0, 1)
+    for jitter in jitters(gram.dtype)[2:]:
+        try:
+            return cholesky(gram + torch.diag(jitter * variances)), jitter
+        except NotPositiveDefinite:
+            continue
+    raise NotPositiveDefinite("The kernel is not finite and positive semidefinite on the points.")
