@@ -18,7 +18,7 @@ from .linalg.terms import flatten
 from .models.exact import ExactModel
 from .models.transforms import log_variances
 from .process.latent import Latent, matching_points
-from .solvers.methods import Conditioning
+from .solvers.base import Conditioning
 from .solvers.problem import noise_matrix
 
 __all__ = ["Model"]

@@ -2,14 +2,17 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar
 
+import gpytorch
 import torch
 from torch import Tensor, nn
 
 from .arrays import with_precision
+from .guards import guarded
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -31,8 +34,37 @@ def apply_to_points(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return with_precision(values, x.dtype).unflatten(0, x.shape[:-1])
 
 
+def without_cycle(module: gpytorch.Module) -> None:
+    """Lets a module that holds much memory, and no parameter of its own, be freed at once.
+
+    GPyTorch gives each module a hook for loading those, which refers back to the module.
+    """
+    module._load_state_dict_pre_hooks.clear()
+
+
+def clear_caches(module: nn.Module) -> None:
+    """In eval mode some of GPyTorch's kernels keep matrices, which go stale and do not copy."""
+    for part in module.modules():
+        if isinstance(part, gpytorch.Module):
+            part._clear_cache()
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode for a while, so that dropout is off and running statistics stay put."""
+    training = [vars(part) for part in module.modules() if part.training]
+    for attributes in training:
+        attributes["training"] = False
+    try:
+        yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True
+
+
 def snapshot(module: M, *, linked: bool) -> M:
     """A copy in eval mode that keeps today's values. If `linked`, gradients reach the original."""
+    clear_caches(module)
     memo: dict[int, Any] = {
         id(tensor): (tensor if linked else tensor.detach()).clone()
         for tensor in (*module.parameters(), *module.buffers())
@@ -45,6 +77,7 @@ def snapshot(module: M, *, linked: bool) -> M:
 
 def independent_copy(module: M) -> M:
     """A trainable copy that shares neither values nor graph with the original."""
+    clear_caches(module)
     return copy.deepcopy(module, {id(b): b.detach().clone() for b in module.buffers()})
 
 
@@ -58,4 +91,4 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
             raise NotImplementedError("opgp has first derivatives only; drop create_graph=True.")
         return backward(*arguments)
 
-    return checked
+    return guarded(checked)

@@ -25,6 +25,7 @@ from ..kernels import Coupling, as_operator_kernel
 from ..linalg.matrices import identity
 from ..linalg.terms import common_dtype
 from .layout import Layout
+from .limits import require_distinct
 
 
 class NoiseSource(NamedTuple):
@@ -62,6 +63,7 @@ class Observations:
         noise_kernel: Kernel | None = None,
     ) -> None:
         self.x = as_inputs(x)
+        require_distinct(self.x, self.x.dtype)
         self.y = _as_targets(y, len(self.x))
         self._shape = tuple(self.y.shape[1:])
         self.y = self.y.flatten(1) if self.y.ndim > 2 else self.y  # tensors are held flat
@@ -163,7 +165,10 @@ class Observations:
 
     def convert(self, function: Callable[[Tensor], Tensor]) -> "Observations":
         """`map` for the conversions of `Module.to`, which know only real tensors."""
-        return self.map(lambda tensor: unpack(function(pack(tensor))))
+        result = self.map(lambda tensor: unpack(function(pack(tensor))))
+        if result.x.dtype != self.x.dtype:
+            require_distinct(self.x, result.x.dtype)
+        return result
 
     def take(self, rows: Tensor) -> "Observations":
         """Those rows."""

@@ -14,9 +14,13 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import deviations, pack, some, unpack
-from ..linalg.matrices import half_solve, identity, mm, semidefinite_root
+from ..linalg.matrices import half_solve, identity, mm, semidefinite_root, sum_rows
 from ..linalg.terms import SeparableTerm, TensorTerm, flatten, total
-from .parameters import Coupling, Parameters, Positive
+from .parameters import LearnedCovariance, Parameters, Positive
+
+_SEPARATE = 128
+"""Of the entries of one parameter, at most, that are whitened one by one. Each takes a Gram matrix,
+so of more only the common shift is, and the rest have the curvature of their prior."""
 
 
 class _Chart(NamedTuple):
@@ -34,23 +38,36 @@ class Atlas:
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, picture = parameters, _Picture(parameters)
         self.logs = [positive.log() for positive in parameters.positives]
+        self.sizes = [log.numel() for log in self.logs]
         self.mixing, self.carry = picture.whiten(parameters.positives)
+        # Each logarithm's place among the directions that were whitened, and its share of that.
+        groups = [1 if size > _SEPARATE else size for size in self.sizes]
+        members = [
+            size // count
+            for size, count in zip(self.sizes, groups, strict=True)
+            for _ in range(count)
+        ]
+        counts = torch.tensor(members, dtype=torch.long, device=self.carry.device)
+        self.group, self.share = torch.repeat_interleave(counts), counts.to(self.carry).rsqrt()
         self.charts = [_coupling_chart(coupling, picture) for coupling in parameters.couplings]
         self.charts += [_free_chart(raw, parameters, picture) for raw in parameters.free]
         nothing = self.carry[:0]
         self.scale = torch.cat([nothing, *(chart.scale.flatten() for chart in self.charts)])
         reach = torch.cat([nothing, *(chart.reach.flatten() for chart in self.charts)])
         self.movable = self.scale > 0
-        widest = self.mixing.square().sum(0).sqrt()
+        widest = self.mixing.square().sum(0).sqrt().where(counts == 1, 1)[self.group]
         self.limit = torch.cat([3 / widest, (reach / self.scale)[self.movable]])
 
     def __call__(self, u: Tensor) -> list[Tensor]:
-        count = len(self.mixing)
-        change = self.mixing @ u[:count]
-        changes = change.split([log.numel() for log in self.logs])
+        count = len(self.group)
+        common = sum_rows(u[:count], self.group, len(self.share)) * self.share
+        change = self.mixing @ common
+        changes = (u[:count] + ((change - common) * self.share)[self.group]).split(self.sizes)
         values = [
-            Positive.raw_from(log + part.view(log.shape))
-            for log, part in zip(self.logs, changes, strict=True)
+            positive.raw_from(log + part.view(log.shape))
+            for positive, log, part in zip(
+                self.parameters.positives, self.logs, changes, strict=True
+            )
         ]
         step = torch.zeros_like(self.scale).masked_scatter(self.movable, u[count:]) * self.scale
         steps = step.split([chart.scale.numel() for chart in self.charts])
@@ -131,7 +148,9 @@ class _Picture:
         slopes, step = [torch.diag(spectrum)], torch.finfo(self.x.dtype).eps ** 0.4
         for positive in positives:
             before, log = positive.raw.clone(), positive.log()
-            for unit in identity(log.numel(), log):
+            size = log.numel()
+            units = identity(size, log) if size <= _SEPARATE else log.new_ones(1, size) / size**0.5
+            for unit in units:
                 positive.raw.copy_(positive.raw_from(log + step * unit.view(log.shape)))
                 slope = (evaluate() - kernel) / (step * level)
                 slopes.append(mm(mm(vectors.mH, slope), vectors))
@@ -168,7 +187,7 @@ def _free_chart(raw: Tensor, parameters: Parameters, picture: _Picture) -> _Char
     return _Chart(start.add, size / (1 + picture.informative) ** 0.5, 10 * size)
 
 
-def _coupling_chart(coupling: Coupling, picture: _Picture) -> _Chart:
+def _coupling_chart(coupling: LearnedCovariance, picture: _Picture) -> _Chart:
     module, raw = coupling.module, coupling.module.raw_factor.clone()
     matrix = module.matrix
     rest = picture.signal if coupling.is_noise else picture.noise

@@ -9,7 +9,9 @@ from gpytorch.kernels import Kernel, MaternKernel
 from tqdm import tqdm
 
 from .._utils.arrays import ArrayLike, first_index
+from .._utils.guards import guarded
 from .._utils.modules import independent_copy
+from ..data.limits import MAX_COLUMNS, require_at_most, require_magnitude, require_variation
 from ..data.observations import NoiseSource, Observations, observations_of
 from ..data.schema import Schema
 from ..kernels import (
@@ -26,10 +28,11 @@ from ..kernels.means import Mean, MeanLike, as_mean
 from ..kernels.radial.bags import looks_like_bags
 from ..kernels.stock import is_scalar
 from ..models.exact import ExactModel
+from ..models.likelihood import require_correlatable
 from ..models.moments import Moments
 from ..models.transforms import log_of
 from ..solvers import Solver
-from ..solvers.methods import exactly
+from ..solvers.exact import exactly
 from .search import choose_kernel, train_given
 from .training import Training, start_mean
 
@@ -38,6 +41,7 @@ class ConvergenceWarning(UserWarning):
     """`fit` stopped at `max_steps`. Predictions are exact for hyperparameters that may be poor."""
 
 
+@guarded
 @torch.inference_mode(False)
 def fit(
     x: ArrayLike | Observations,
@@ -89,8 +93,14 @@ def fit(
     given = observations_of(x, y, kernel, noise=noise, directions=directions)
     if not len(given):
         raise ValueError("Nothing is observed: x and y have no rows.")
+    if kernel is None or not as_operator_kernel(kernel).ragged:
+        remedy = "Reduce them first, as to their leading principal components."
+        require_at_most(given.x.shape[1], MAX_COLUMNS, "columns of x in a fit", remedy)
+    if kernel is None or is_scalar(kernel, given.x):
+        require_correlatable(max(given.output_shape, default=1))
     for name, values in {"x": given.x, "y": given.values}.items():
-        _require_resolution(values, name, dtype)
+        require_variation(values, name, dtype)
+        require_magnitude(values, name, dtype)
     data = given.convert(lambda tensor: tensor.detach().to(dtype, copy=True))
     like, is_complex = data.x, data.dtype.is_complex
     data.sources = tuple(
@@ -107,7 +117,9 @@ def fit(
             factors = [Covariance(d, complex=is_complex) for d in data.output_shape or (1,)]
             kernel = Separable(kernel, TensorProduct(*factors) if factors[1:] else factors[0])
         kernel = as_operator_kernel(kernel).to(like)
-        space = kernel.output_space(like)
+        with torch.random.fork_rng([like.device] * like.is_cuda):
+            torch.manual_seed(0)  # for a kernel that draws its weights when first called
+            space = kernel.output_space(like)
         if space.d != data.d:
             raise ValueError(f"kernel has {space.d} outputs, but the data have {data.d}.")
         is_complex = is_complex or space.complex
@@ -132,7 +144,15 @@ def fit(
 
     with tqdm(desc="opgp.fit", unit=" steps", delay=1, leave=False, disable=None) as bar:
         training = Training(
-            modelled, moments, prior_mean, excess_noise, is_complex, solver, max_steps, bar.update
+            modelled,
+            moments,
+            prior_mean,
+            excess_noise,
+            is_complex,
+            solver,
+            max_steps,
+            bar.update,
+            data if transform and data.has_known_noise else None,
         )
         trained = choose_kernel(training) if kernel is None else train_given(training, kernel)
     if not trained.search.converged:
@@ -140,7 +160,7 @@ def fit(
             f"fit did not converge in max_steps={max_steps}; raise it, or continue with "
             "fit(x, y, kernel=model.kernel).",
             ConvergenceWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
     data = copy.copy(data)
@@ -151,7 +171,8 @@ def fit(
         mean=trained.mean,
         likelihood=trained.likelihood,
         transform=transform,
-        solver=solver,
+        solver=training.solver,
+        levels=training.levels,
     )
     if not (excess_noise or data.sources or data.has_known_noise):
         with torch.no_grad():  # interpolation was asked for
@@ -159,15 +180,3 @@ def fit(
     model.schema, model.index = schema, index
     model.mark_fitted(trained.search, [source.module for source in given.sources])
     return model
-
-
-def _require_resolution(values: torch.Tensor, name: str, dtype: torch.dtype) -> None:
-    if dtype == torch.float64:
-        return
-    centre = values.nan_to_num().sum(0) / (~values.isnan()).sum(0)
-    width = (values - centre).nan_to_num().abs().amax(0)
-    if (lost := (width > 0) & (width < 1e-4 * centre.abs())).any():
-        raise ValueError(
-            f"Column {first_index(lost)} of {name} varies too little about its offset for "
-            "dtype=torch.float32. Subtract the offset, or use double precision."
-        )

@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 from ..solvers import NotConverged, NotPositiveDefinite
 from .charts import Atlas
-from .parameters import Parameters
+from .parameters import OutsidePrior, Parameters
 
 _WINDOW = 3  # iterations over which progress is judged
 
@@ -109,7 +109,7 @@ class _Round:
             raise _OutOfSteps
         self.steps += 1
         self.on_step()
-        u = torch.tensor(at, requires_grad=True)
+        u = torch.tensor(at, requires_grad=True, device="cpu")
         values = self._place(u)
         try:
             evidence = self.parameters.model.log_prob()
@@ -120,7 +120,7 @@ class _Round:
                 raise NotPositiveDefinite(
                     "The density or its gradient is not finite; check the kernel."
                 )
-        except (NotPositiveDefinite, NotConverged):
+        except (NotPositiveDefinite, NotConverged, OutsidePrior):
             if not self.history:
                 raise
             return self.history[0] + 1e3, np.zeros_like(at)  # the line search steps back

@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 
 from ..kernels import Covariance, OperatorKernel, Separable
 from ..models.exact import ExactModel
-from ..solvers import StateSpace
+from ..solvers import Inducing, StateSpace
 from .optimise import Outcome
 from .parameters import Parameters
 from .training import Training
@@ -67,10 +67,11 @@ class _Fitted(NamedTuple):
 
 def train_given(training: Training, kernel: OperatorKernel) -> ExactModel:
     parameters = training.begin(kernel)
-    rows = training.subset(parameters, training.cost(parameters.model) / 30)
-    if training.cost(parameters.model) < SEARCH_FLOPS:
-        rows = None
-    name = type(kernel).__name__
+    cost, name, rows = training.cost(parameters.model), type(kernel).__name__, None
+    if isinstance(training.solver, Inducing):
+        rows = training.subset(parameters, max(cost / 30, SEARCH_FLOPS))
+    elif cost >= SEARCH_FLOPS:
+        rows = training.subset(parameters, cost / 30)
     return _finish(training, {name: _Fitted(parameters, training.run(parameters, rows))}, rows)
 
 
@@ -162,9 +163,8 @@ def _finish(
     name = max(fitted, key=lambda name: fitted[name].score)
     parameters, outcome = fitted[name]
     steps = sum(candidate.outcome.steps for candidate in fitted.values())
-    if rows is not None:
-        outcome = training.run(parameters, None)
-        steps += outcome.steps
+    outcome = training.run_on_all(parameters, rows, outcome)
+    steps += outcome.steps
     if parameters.hold_correlations:
         last = training.release(parameters)
         steps, outcome = (

@@ -20,13 +20,15 @@ from ..kernels.start import has_open_lengthscale, is_untouched, start_periods
 from ..models.exact import ExactModel
 from ..models.likelihood import GaussianNoise, noise_for
 from ..models.moments import Moments
-from ..solvers import NotPositiveDefinite, Solver
-from ..solvers.approximate import Approximate
-from ..solvers.methods import method
+from ..models.transforms import MAX_ROUNDS, fitted_levels, have_settled, log_of
+from ..solvers import Inducing, NotPositiveDefinite, Solver
+from ..solvers.choice import as_solver
+from .adequacy import held_out_errors, shortfall
 from .optimise import Outcome, optimise
 from .parameters import Parameters, Positive
 
 _SCAN_FLOPS = 1e8
+_MOST_INDUCING = 8192  # inducing values that are taken unasked
 _EXACT_VALUES = 3000  # at most, in the subset that starts an approximate fit
 
 
@@ -42,6 +44,8 @@ class Training:
     solver: Solver | None
     max_steps: int
     on_step: Callable[[], object]
+    unlogged: Observations | None = None  # the data as given, if their known noise was converted
+    levels: Tensor | None = None
 
     def begin(self, kernel: OperatorKernel, *, scan: bool = True) -> Parameters:
         """A model of `kernel`, started from the data."""
@@ -91,13 +95,13 @@ class Training:
     def cost(model: ExactModel) -> float:
         """The operations of one step."""
         assert model.process.data is not None
-        return method(model.solver).flops(model.prior.problem(model.process.data), model.solver)
+        return as_solver(model.solver).cost(model.prior.problem(model.process.data))
 
     def use(self, parameters: Parameters, rows: Tensor | None) -> None:
         """Puts those rows of the data, or all, into the model. A subset is solved exactly."""
         model = parameters.model
         model.solver = (
-            None if rows is not None and isinstance(self.solver, Approximate) else self.solver
+            None if rows is not None and not as_solver(self.solver).exact else self.solver
         )
         pairs = zip(self.data.sources, model.noise_modules, strict=True)
         data = self.data.replace(sources=tuple(s._replace(module=m) for s, m in pairs))
@@ -105,14 +109,21 @@ class Training:
         parameters.rows = self.moments.counts.mean().item() * len(model.data) / len(data)
 
     def subset(self, parameters: Parameters, flops: float) -> Tensor | None:
-        """Rows on which a step costs about `flops`, or None if all of them cost no more."""
+        """Rows on which a step costs about `flops`, or None if all of them cost no more.
+
+        For inducing points there are always some, as those are judged against an exact fit.
+        """
         count, rows = len(self.data.layout.distinct), None
-        self.use(parameters, None)
+        if isinstance(self.solver, Inducing):
+            most = max(_EXACT_VALUES // self.data.d, 10)
+            rows = self.data.layout.rows if count <= most else _spread_and_near(self.data, most)
+            count = min(count, most)
+        self.use(parameters, rows)
         while count > 100 and (excess := self.cost(parameters.model) / flops) > 1.5:
             count = max(100, int(count * min(excess ** (-1 / 3), 0.8)))
             count = (
                 min(count, _EXACT_VALUES // self.data.d)
-                if parameters.model.solver is not None and isinstance(self.solver, Approximate)
+                if parameters.model.solver is not None and not as_solver(self.solver).exact
                 else count
             )
             rows = _spread_and_near(self.data, max(count, 10))
@@ -128,6 +139,56 @@ class Training:
             coupling.module.approximate(coupling.module.matrix.diagonal().diag())
         parameters.hold_correlations = bool(crowded)
         return optimise(parameters, self.max_steps, self.on_step)
+
+    def run_on_all(self, parameters: Parameters, rows: Tensor | None, last: Outcome) -> Outcome:
+        """Trains on all the data a model that ended as `last` on `rows`. Only new steps count."""
+        outcome = last._replace(steps=0)
+        if isinstance(self.solver, Inducing):
+            outcome = self._run_inducing(parameters, self.solver, rows)
+        elif rows is not None:
+            outcome = self.run(parameters, None)
+        for _ in range(0 if self.unlogged is None else MAX_ROUNDS):
+            assert self.unlogged is not None
+            earlier = self.unlogged.y if self.levels is None else self.levels
+            self.levels = fitted_levels(parameters.model.process, self.unlogged)
+            self.data = log_of(self.unlogged, self.levels)
+            again = self.run(parameters, None)
+            outcome = again._replace(steps=outcome.steps + again.steps)
+            if have_settled(self.levels, earlier):
+                break
+        return outcome
+
+    def _run_inducing(
+        self, parameters: Parameters, solver: Inducing, rows: Tensor | None
+    ) -> Outcome:
+        """From an exact fit to `rows`, with as many points as it takes to predict as well."""
+        assert rows is not None
+        model, steps, most = parameters.model, 0, len(self.data.layout.distinct)
+        self.use(parameters, rows)
+        exact, start = (
+            held_out_errors(model, torch.arange(len(rows)).to(rows)),
+            copy.deepcopy(model.state_dict()),
+        )
+        self.use(parameters, None)
+        assert model.process.data is not None
+        count = (
+            solver.enough(model.prior.problem(model.process.data)) if solver.points is None else 0
+        )
+        while True:
+            self.solver = Inducing(count) if count else solver
+            outcome = self.run(parameters, None)
+            steps += outcome.steps
+            if (ratio := shortfall(held_out_errors(model, rows), exact)) is None or count >= most:
+                return outcome._replace(steps=steps)
+            if not count or 2 * count * self.data.d > _MOST_INDUCING:
+                more = "" if count else "Inducing() takes as many as it needs. "
+                raise ValueError(
+                    f"solver={self.solver} has too few points for these data: its squared errors "
+                    f"are {ratio:.3g} times those of an exact fit to {len(rows):,} rows. {more}"
+                    "Give more points, or use solver=Iterative() or an exact solver."
+                )
+            count = min(2 * count, most)
+            model.load_state_dict(start)
 
     def release(self, parameters: Parameters) -> Outcome:
         """Learns the correlations that `run` held, and nothing else.
@@ -184,7 +245,9 @@ def _spread_and_near(data: Observations, count: int) -> Tensor:
     layout = data.layout
     x = data.x[layout.distinct]
     x = (x - x[:1]) / spread(x)
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).to(x.device)
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu").to(
+        x.device
+    )
     chosen = torch.zeros(len(x), dtype=torch.bool, device=x.device)
     chosen[order[: count // 2]] = True
     for centre in order[:5]:

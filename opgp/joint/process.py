@@ -16,7 +16,7 @@ from ..process.latent import matching_points
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..solvers import Solver
-from ..solvers.methods import exactly
+from ..solvers.exact import exactly
 from .kernel import (
     Cross,
     Existence,

@@ -18,8 +18,8 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_tensor, with_precision
+from .._utils.guards import guarded
 from .._utils.memory import fits, require_memory
-from .._utils.modules import snapshot
 from ..data.layout import Layout
 from ..data.observations import Observations
 from ..linalg.dense import assemble
@@ -39,8 +39,8 @@ from ..linalg.system import System
 from ..linalg.terms import SeparableTerm, TensorTerm, multiplied_out
 from ..models.held_out import BLOCK_JITTER, leave_one_out
 from ..process.process import GaussianProcess
-from ..solvers import Dense, NotPositiveDefinite
-from ..solvers.methods import exactly
+from ..solvers import Automatic, Dense, NotPositiveDefinite
+from ..solvers.exact import exactly
 from ..solvers.problem import Problem
 from .single import Ridge, curve_space, ridge, weighted
 
@@ -236,20 +236,18 @@ def _paths(prior: GaussianProcess, data: Observations, penalties: Tensor) -> Ite
         bool(problem.noise_kernels),
     )
     penalties, size = penalties.to(problem.x), int(data.observed.sum())
-    cheapest = prior.problem(data).plan()  # it also checks the shapes and the memory
+    cheapest = Automatic().cost(prior.problem(data))  # it also checks the shapes and the memory
     if (pencils := _pencils(problem)) is not None:
         yield from _kronecker_path(*pencils, y, penalties, tied)
         return
     memory = 8 * size * y.numel() * y.element_size()
-    if not tied and (
-        _TYPICAL * cheapest.flops < _DENSE_COST * size**3 or not fits(memory, y.device)
-    ):
+    if not tied and (_TYPICAL * cheapest < _DENSE_COST * size**3 or not fits(memory, y.device)):
         yield from _one_by_one(prior.kernel, data, penalties)
         return
     require_memory(
         memory, y.device, "This path", "Use fewer points, or call ridge for each penalty."
     )
-    system = problem.system(Dense())
+    system = Dense().system(problem)
     count = len(problem.kernel.terms(problem.x[:1], problem.x[:1]))
     signal = replace(system, terms=system.terms[:count], noise=torch.zeros_like(system.noise))
     nothing = system.terms[0].scale(y.real.new_zeros(()))
@@ -258,6 +256,7 @@ def _paths(prior: GaussianProcess, data: Observations, penalties: Tensor) -> Ite
     )
 
 
+@guarded
 @torch.no_grad()
 def ridge_path(kernel: Kernel, data: Observations, penalties: ArrayLike) -> RidgePath:
     """`ridge` at each of the positive `penalties`, with the errors of leaving out one row.
@@ -275,7 +274,9 @@ def ridge_path(kernel: Kernel, data: Observations, penalties: ArrayLike) -> Ridg
     ):
         raise ValueError("penalties must be a list of positive numbers.")
     data = weighted(kernel, data)
-    prior = snapshot(GaussianProcess(kernel, complex=data.dtype.is_complex), linked=False)
+    prior = GaussianProcess(kernel, complex=data.dtype.is_complex)
+    prior.kernel.output_space(prior.problem(data).x)  # any weights are drawn before the copy
+    prior = prior.snapshot()
     residuals, norms, objectives = map(torch.cat, zip(*_paths(prior, data, values), strict=True))
     residuals = residuals.masked_fill(~data.observed, torch.nan).reshape(
         len(values), len(data), *data.row_shape

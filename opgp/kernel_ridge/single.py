@@ -7,6 +7,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike
+from .._utils.guards import guarded
 from ..data.observations import NoiseSource, Observations
 from ..dilation import Element
 from ..kernels import Coupling, as_operator_kernel
@@ -15,7 +16,7 @@ from ..kernels.spaces import FunctionSpace
 from ..linalg.matrices import on_rows
 from ..process.process import GaussianProcess
 from ..solvers import Report, Solver
-from ..solvers.methods import Exact, exactly
+from ..solvers.exact import Exact, exactly
 
 
 def curve_space(kernel: Kernel, data: Observations) -> FunctionSpace | None:
@@ -63,6 +64,7 @@ def _penalised(data: Observations, penalty: float) -> Observations:
     return data.replace(sources=sources, **scaled)
 
 
+@guarded
 class Ridge:
     """The F that minimises r* L̃⁻¹ r + penalty · ‖F‖², where r holds the residuals y - <a, F(s)>.
 
@@ -127,6 +129,7 @@ class Ridge:
         return self.penalty * (y.conj() * solution).sum().real
 
 
+@guarded
 def ridge(
     kernel: Kernel, data: Observations, *, penalty: float = 1.0, solver: Solver | None = None
 ) -> Ridge:

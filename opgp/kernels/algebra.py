@@ -20,11 +20,11 @@ from .._utils.arrays import (
 )
 from .._utils.modules import apply_to_points
 from ..linalg.matrices import sandwich
-from ..linalg.terms import Terms
 from .base import BlockKernel, Scaling
 from .covariance import Covariance
-from .scalar import active, scalar_gram
+from .scalar import active, lower_scalar
 from .start import start_scalar
+from .symbolic import Lowered, modulated
 
 
 class OperatorKernel(BlockKernel):
@@ -82,7 +82,10 @@ class OperatorKernel(BlockKernel):
         """
         start_scalar(self, x, selected=True)
         for child in self.children():
-            if isinstance(child, Kernel) and child.ard_num_dims in (None, x.shape[1]):
+            if isinstance(child, Kernel) and child.ard_num_dims in (
+                None,
+                active(child, x)[0].shape[1],
+            ):
                 start_scalar(child, x)
         couplings = [part for part in self.modules() if isinstance(part, Covariance)]
         for coupling in couplings:
@@ -123,7 +126,7 @@ def strictest(kernels: list[OperatorKernel]) -> Scaling:
     return max((kernel.output_scaling for kernel in kernels), key=get_args(Scaling).index)
 
 
-def _alike(terms: Terms) -> Terms:
+def _alike(terms: Lowered) -> Lowered:
     if len(sizes := {term.shape[1] for term in terms}) > 1:
         raise ValueError(f"Kernels with {sorted(sizes)} outputs cannot be added.")
     return terms
@@ -145,8 +148,8 @@ class Sum(OperatorKernel):
     def output_scaling(self) -> Scaling:
         return strictest(self.kernels)
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        return _alike(tuple(term for kernel in self.kernels for term in kernel.terms(x1, x2)))
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
+        return _alike(tuple(term for kernel in self.kernels for term in kernel.lower(x1, x2)))
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         """Low-rank terms take successive principal components, so that they start apart."""
@@ -174,9 +177,9 @@ class Signed(OperatorKernel):
         super().__init__()
         self.positive, self.negative = positive, negative
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        minus = (term.scale(x1.new_tensor(-1)) for term in self.negative.terms(x1, x2))
-        return _alike((*self.positive.terms(x1, x2), *minus))
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
+        minus = (term.scale(x1.new_tensor(-1)) for term in self.negative.lower(x1, x2))
+        return _alike((*self.positive.lower(x1, x2), *minus))
 
     def __neg__(self) -> "Signed":
         return Signed(self.negative, self.positive)
@@ -229,8 +232,8 @@ class Scaled(_Derived):
             raise ValueError(f"A kernel's factor must be one number ≥ 0, not {factor.tolist()}.")
         self.register_buffer("factor", factor.reshape(()))
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        return tuple(term.scale(self.factor.to(x1)) for term in self.kernel.terms(x1, x2))
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
+        return tuple(term.scale(self.factor.to(x1)) for term in self.kernel.lower(x1, x2))
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         return super().start(x, covariance / (self.factor.item() or 1))
@@ -244,9 +247,8 @@ class Modulated(_Derived):
         require_scalar(scalar_kernel, "A factor of an operator-valued kernel")
         self.scalar_kernel = scalar_kernel
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        weights = scalar_gram(self.scalar_kernel, x1, x2)
-        return tuple(term.hadamard(weights) for term in self.kernel.terms(x1, x2))
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
+        return modulated(self.kernel.lower(x1, x2), lower_scalar(self.scalar_kernel, x1, x2))
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         start_scalar(self.scalar_kernel, x)
@@ -282,8 +284,8 @@ class Congruence(_Derived):
     def output_scaling(self) -> Scaling:
         return "none"  # T says what the outputs are
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        terms, left = self.kernel.terms(x1, x2), self.matrix(x1.dtype).mH
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
+        terms, left = self.kernel.lower(x1, x2), self.matrix(x1.dtype).mH
         if left.shape[1] != terms[0].shape[1]:
             raise ValueError(
                 f"transform has {left.shape[1]} rows, but the kernel {terms[0].shape[1]} outputs."
@@ -320,9 +322,9 @@ class Warped(_Derived):
         values = apply_to_points(self.function, x)
         return values[..., None] if values.ndim < x.ndim else values
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
         left = self.features(x1)
-        return self.kernel.terms(left, left if x2 is x1 else self.features(x2))
+        return self.kernel.lower(left, left if x2 is x1 else self.features(x2))
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         return super().start(self.features(x), covariance)

@@ -10,12 +10,15 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_inputs, pack, same_width, with_precision
+from .._utils.guards import guarded
 from .._utils.memory import AT_SCALE, require_memory
+from .._utils.modules import evaluating
 from ..linalg.matrices import slices
 from ..linalg.terms import DenseTerm, Terms, common_dtype, tensors_of, total
 from ..operators import BlockOperator
 from .scalar import active
 from .strategy import ExactPredictionStrategy
+from .symbolic import Lowered, evaluated
 
 Scaling = Literal["each", "field", "value", "shared", "none"]
 
@@ -27,8 +30,19 @@ class OutputSpace(NamedTuple):
     complex: bool
 
 
+@guarded
 class BlockKernel(Kernel):
     """Evaluation and the GPyTorch contract. `OperatorKernel` adds the algebra."""
+
+    _inherited: Callable[..., Lowered] | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A subclass that redefines `blocks` is evaluated by those, whatever its parent's terms."""
+        super().__init_subclass__(**kwargs)
+        if "blocks" in vars(cls) and "structure" not in vars(cls):
+            if cls.structure is not BlockKernel.structure:
+                cls._inherited = cls.structure
+            cls.structure = BlockKernel.structure  # type: ignore[method-assign]
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -87,14 +101,18 @@ class BlockKernel(Kernel):
 
     def blocks(self, x1: ArrayLike, x2: ArrayLike) -> Tensor:
         """K(x1[i], x2[j]) as (n, m, d, d). A subclass receives tensors (n, p) and (m, p)."""
+        if self._inherited is not None:  # as super().blocks, on the points that the subclass got
+            terms = evaluated(self._inherited(x1, x2))
+            return total(term.dense() for term in terms).transpose(-3, -2)
         if type(self).structure is BlockKernel.structure:
             raise NotImplementedError(f"{type(self).__name__} must define blocks(x1, x2).")
         return total(term.dense() for term in self.gram(x1, x2).terms).transpose(-3, -2)
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
         """The Gram matrix as a sum of terms, for inputs (..., n, p) cut to `active_dims`.
 
-        A kernel overrides this instead of `blocks` to reach the fast solvers.
+        A kernel overrides this instead of `blocks` to reach the fast solvers, and returns the
+        terms of `kernels.symbolic`.
         """
         if x1.ndim == x2.ndim == 2:
             return (DenseTerm(self._checked_blocks(x1, x2).transpose(1, 2)),)
@@ -121,9 +139,13 @@ class BlockKernel(Kernel):
             )
         return with_precision(blocks, x1.dtype)
 
-    def terms(self, x1: Tensor, x2: Tensor) -> Terms:
-        """`structure`, for inputs with all their columns."""
+    def lower(self, x1: Tensor, x2: Tensor) -> Lowered:
+        """`structure`, for inputs with all their columns. No separable term is evaluated."""
         return self.structure(*active(self, x1, x2))
+
+    def terms(self, x1: Tensor, x2: Tensor) -> Terms:
+        """`lower`, evaluated."""
+        return evaluated(self.lower(x1, x2))
 
     def gram(self, x1: ArrayLike, x2: ArrayLike | None = None) -> BlockOperator:
         """The lazy (nd, md) block Gram operator, point-major, real or complex."""
@@ -140,11 +162,8 @@ class BlockKernel(Kernel):
 
     def _space(self, x: Tensor) -> OutputSpace:
         point = x.flatten(end_dim=-2)[:1] if x.numel() else x.new_zeros(1, x.shape[-1])
-        training = {module: module.training for module in self.modules()}
-        with torch.no_grad():  # in eval mode, so that a network's running statistics stay put
-            terms = self.eval().structure(point, point)
-        for module, mode in training.items():
-            module.training = mode
+        with torch.no_grad(), evaluating(self):
+            terms = evaluated(self.structure(point, point))
         return OutputSpace(terms[0].shape[1], common_dtype(tensors_of(terms)).is_complex)
 
     # The GPyTorch contract. What it sees is real: a complex kernel shows R(K)/2.
@@ -160,7 +179,7 @@ class BlockKernel(Kernel):
             x1, x2 = (x.expand(*batch, -1, -1) for x in (x1, x2))
         if diag:  # each point becomes a batch element, ahead of the other batch axes
             x1, x2 = (x.movedim(-2, 0)[..., None, :] for x in (x1, x2))
-        operator = BlockOperator.of(self.structure(x1, x2))
+        operator = BlockOperator.of(evaluated(self.structure(x1, x2)))
         if operator.dtype.is_complex:
             operator = operator.real_form() * 0.5
         return operator.diagonal().movedim(0, -2).flatten(-2) if diag else operator

@@ -16,8 +16,9 @@ from .base import Scaling
 from .couplings import Isotropic, as_coupling
 from .covariance import Coupling, Covariance
 from .parameters import Constrained, add_parameter
-from .scalar import scalar_gram
+from .scalar import lower_scalar, scalar_gram
 from .start import assign, is_untouched, start_scalar
+from .symbolic import Lowered, SymbolicTerm
 
 
 class OrthogonalMixing(OperatorKernel):
@@ -61,11 +62,11 @@ class OrthogonalMixing(OperatorKernel):
         """(d, R)."""
         return self._directions(self.frame.dtype)
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
         columns = (self._directions(x1.dtype) * self.variances.to(x1).sqrt()).T
         pairs = zip(self.latents, columns, strict=True)
         return tuple(
-            SeparableTerm(scalar_gram(k, x1, x2), torch.outer(h, h.conj())) for k, h in pairs
+            SymbolicTerm.of(lower_scalar(k, x1, x2), torch.outer(h, h.conj())) for k, h in pairs
         )
 
     def noise(self) -> Coupling:
@@ -192,7 +193,7 @@ class Views(OperatorKernel):
         self.register_buffer("columns", None if columns is None else columns.long())
         matrices = None if group is None else as_tensor(group, "group")
         if matrices is not None and matrices.ndim == 2:
-            if (matrices.sort(1).values != torch.arange(matrices.shape[1])).any():
+            if (matrices.sort(1).values != torch.arange(matrices.shape[1]).to(matrices)).any():
                 raise ValueError("group must hold permutations (g, q) or matrices (g, q, q).")
             matrices = identity(matrices.shape[1], matrices)[matrices.long()]
         self.register_buffer("group", matrices)

@@ -1,17 +1,13 @@
-"""Gram matrices of GPyTorch's scalar kernels.
-
-The Matérn and RBF kernels are evaluated here, with a closed-form gradient. GPyTorch's own code
-keeps a dozen n² arrays for the backward pass, and gets distances from inner products, which leaves
-an error of √ε near zero: 1e-8 on the diagonal of a Matérn-1/2 matrix.
-"""
+"""GPyTorch's scalar kernels as formulas."""
 
 import math
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from operator import add, mul
 
-import torch
 from gpytorch.kernels import (
     AdditiveKernel,
+    ConstantKernel,
+    GridInterpolationKernel,
     Kernel,
     MaternKernel,
     ProductKernel,
@@ -21,9 +17,12 @@ from gpytorch.kernels import (
 from linear_operator import to_dense
 from torch import Tensor
 
-from .._utils.memory import AT_SCALE, require_memory
-from .._utils.modules import first_order
+from .._utils.modules import clear_caches
+from ..linalg.stationary import distances, squared_distances
 from .radial.bags import is_packed
+from .symbolic import Constant, Opaque, Scalar, Stationary
+
+__all__ = ["active", "distances", "is_plain", "lower_scalar", "scalar_gram", "squared_distances"]
 
 
 def active(kernel: Kernel, *inputs: Tensor) -> list[Tensor]:
@@ -34,128 +33,55 @@ def active(kernel: Kernel, *inputs: Tensor) -> list[Tensor]:
     return [chosen[id(x)] for x in inputs]
 
 
+def is_plain(kernel: Kernel, *kinds: type[Kernel]) -> bool:
+    """Whether it is one of `kinds`, or a subclass that computes what that does."""
+    own = type(kernel)
+    return own.__call__ is Kernel.__call__ and any(own.forward is kind.forward for kind in kinds)
+
+
+def lower_scalar(kernel: Kernel, x1: Tensor, x2: Tensor, *, selected: bool = False) -> Scalar:
+    """The formula of a scalar GPyTorch kernel between points (..., n, p) and (..., m, p).
+
+    `selected` says that the points are already cut to the kernel's `active_dims`.
+    """
+    left, right = (x1, x2) if selected else active(kernel, x1, x2)
+    if is_plain(kernel, AdditiveKernel, ProductKernel):
+        parts = (lower_scalar(part, left, right) for part in kernel.kernels)
+        return reduce(add if isinstance(kernel, AdditiveKernel) else mul, parts)
+    if is_plain(kernel, ScaleKernel):  # it has taken over its child's active_dims
+        base = lower_scalar(kernel.base_kernel, left, right, selected=True)
+        return base * Constant(left, right, kernel.outputscale.to(left))
+    if is_plain(kernel, ConstantKernel):
+        return Constant(left, right, kernel.constant.to(left)[..., 0])
+    if hasattr(kernel, "encode"):
+        return Opaque(
+            left, right, partial(dense_values, kernel, selected=True), type(kernel).__name__
+        )
+    if is_packed(x1):
+        raise TypeError("x holds measures, so every scalar kernel must be one on measures: Radial.")
+    if is_plain(kernel, GridInterpolationKernel) and kernel.grid_is_dynamic:
+        # Its grid follows the points of each call, so no two calls would see the same kernel.
+        return lower_scalar(kernel.base_kernel, left, right, selected=True)
+    if not is_plain(kernel, MaternKernel, RBFKernel):
+        return Opaque(
+            x1, x2, partial(dense_values, kernel, selected=selected), type(kernel).__name__
+        )
+    if kernel.ard_num_dims not in (None, left.shape[-1]):
+        raise ValueError(
+            f"x has {left.shape[-1]} columns, but the kernel has "
+            f"ard_num_dims={kernel.ard_num_dims}."
+        )
+    nu = kernel.nu if isinstance(kernel, MaternKernel) else math.inf
+    root = 1.0 if nu == math.inf else math.sqrt(2 * nu)
+    return Stationary(left, right, nu, root / kernel.lengthscale.to(left))
+
+
+def dense_values(kernel: Kernel, x1: Tensor, x2: Tensor, *, selected: bool) -> Tensor:
+    """What the kernel's own code gives, at today's parameters."""
+    clear_caches(kernel)
+    return to_dense(kernel.forward(x1, x2) if selected else kernel(x1, x2))
+
+
 def scalar_gram(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
     """k(x1, x2) as a tensor (..., n, m), at the precision of the inputs."""
-    n, m = x1.shape[:-1].numel(), x2.shape[-2]
-    require_memory(
-        4 * n * m * x1.element_size(),
-        x1.device,
-        f"The kernel matrix of {n:,} by {m:,} points of x",
-        AT_SCALE,
-    )
-    if is_packed(x1) and not all(hasattr(part, "encode") for part in _leaves(kernel)):
-        raise TypeError("x holds measures, so every scalar kernel must be one on measures: Radial.")
-    if type(kernel) in _EVALUATED_HERE:
-        return _evaluate(kernel, *active(kernel, x1, x2))
-    values = (
-        kernel.forward(*active(kernel, x1, x2)) if hasattr(kernel, "encode") else kernel(x1, x2)
-    )
-    values = to_dense(values)
-    return values if values.is_complex() else values.to(x1.dtype)
-
-
-_EVALUATED_HERE = (AdditiveKernel, ProductKernel, ScaleKernel, MaternKernel, RBFKernel)
-
-
-def _leaves(kernel: Kernel) -> list[Kernel]:
-    if isinstance(kernel, AdditiveKernel | ProductKernel):
-        return [leaf for part in kernel.kernels for leaf in _leaves(part)]
-    return _leaves(kernel.base_kernel) if isinstance(kernel, ScaleKernel) else [kernel]
-
-
-def _evaluate(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
-    kind = type(kernel)
-    if kind is AdditiveKernel or kind is ProductKernel:
-        parts = (scalar_gram(part, x1, x2) for part in kernel.kernels)
-        return reduce(torch.add if kind is AdditiveKernel else torch.mul, parts)
-    if kind is ScaleKernel:  # it has taken over its child's active_dims
-        return _evaluate(kernel.base_kernel, x1, x2) * kernel.outputscale.to(x1)[..., None, None]
-    if kind not in _EVALUATED_HERE:
-        return to_dense(kernel.forward(x1, x2))
-    nu, scale = getattr(kernel, "nu", math.inf), rates(kernel, x1)
-    centre = x2[..., :1, :].detach() if x2.shape[-2] else 0  # keeps the digits of Unix times
-    a = (x1 - centre) * scale
-    b = a if x2 is x1 else (x2 - centre) * scale
-    return _Stationary.apply(a, b, nu)
-
-
-def rates(kernel: Kernel, x: Tensor) -> Tensor:
-    """What a Matérn or RBF kernel multiplies the columns of x by."""
-    if kernel.ard_num_dims not in (None, x.shape[-1]):
-        raise ValueError(
-            f"x has {x.shape[-1]} columns, but the kernel has ard_num_dims={kernel.ard_num_dims}."
-        )
-    return math.sqrt(2 * getattr(kernel, "nu", 0.5)) / kernel.lengthscale.to(x)
-
-
-def distances(a: Tensor, b: Tensor) -> Tensor:
-    """Euclidean distances from differences, so that small ones are accurate. No gradient."""
-    if not a.is_cuda:
-        return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
-    return distances_by_column(a, b)  # CUDA's cdist starts a thread block for each pair
-
-
-def distances_by_column(a: Tensor, b: Tensor) -> Tensor:
-    squares = (a[..., :, None, 0] - b[..., None, :, 0]).square_()
-    for column in range(1, a.shape[-1]):
-        difference = a[..., :, None, column] - b[..., None, :, column]
-        squares.addcmul_(difference, difference)
-    return squares.sqrt_()
-
-
-def _pull(weights: Tensor, own: Tensor, other: Tensor) -> Tensor:
-    """Σ_j weights_ij (other_j - own_i)."""
-    sums = weights @ torch.nn.functional.pad(other, (0, 1), value=1.0)
-    return (sums[..., :-1] - sums[..., -1:] * own).sum_to_size(own.shape)
-
-
-def squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    """`distances` squared, with a gradient."""
-    return _SquaredDistances.apply(a, b)
-
-
-class _SquaredDistances(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(a, b)
-        return distances(a, b).square_()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        centre = ctx.saved_tensors[1].detach().flatten(end_dim=-2)[:1].sum(0)
-        a, b = (side - centre for side in ctx.saved_tensors)
-        return -2 * _pull(upstream, a, b), -2 * _pull(upstream.mT, b, a)
-
-
-class _Stationary(torch.autograd.Function):
-    """k(r) at r = |a_i - b_j|. With w = -k'(r)/r, the gradient in a_i is Σ_j w_ij (b_j - a_i)."""
-
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, nu: float) -> Tensor:
-        # Past this distance k is far below rounding; subnormal values would slow later products.
-        far = -2.5 * math.log(torch.finfo(a.dtype).eps)
-        r = distances(a, b).clamp_max_(math.sqrt(2 * far) if nu == math.inf else far)
-        ctx.factor, ctx.square = 1 / 3 if nu == 2.5 else 1.0, a is b
-        if nu == math.inf:
-            slope = value = r.square_().mul_(-0.5).exp_()
-        else:
-            slope = value = r.neg().exp_()
-        if nu == 0.5 and any(ctx.needs_input_grad):
-            # Points this close count as equal: 1/r would magnify the rounding in `_pull`.
-            slope = torch.div(value, torch.threshold_(r, 1e-9, math.inf), out=r)
-        elif nu == 1.5:
-            value = torch.addcmul(slope, slope, r, out=r)
-        elif nu == 2.5:
-            linear = slope * r
-            value = torch.addcmul(slope.add_(linear), linear, r, value=1 / 3, out=r)
-        ctx.save_for_backward(a, b, slope)
-        return value
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        a, b, slope = ctx.saved_tensors
-        weights = upstream * slope
-        if ctx.square:  # the diagonal cancels below, but would leave its rounding error
-            weights.diagonal(dim1=-2, dim2=-1).zero_()
-        return ctx.factor * _pull(weights, a, b), ctx.factor * _pull(weights.mT, b, a), None
+    return lower_scalar(kernel, x1, x2).matrix

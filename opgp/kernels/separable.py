@@ -6,13 +6,13 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike
-from ..linalg.terms import Terms
 from .algebra import OperatorKernel, require_scalar
 from .base import Scaling
 from .couplings import Fixed, Grouped, Isotropic, TensorProduct, as_coupling
 from .covariance import Coupling, Covariance
-from .scalar import scalar_gram
+from .scalar import lower_scalar, scalar_gram
 from .start import start_scalar
+from .symbolic import Lowered, SymbolicTerm
 
 
 class Separable(OperatorKernel):
@@ -40,11 +40,9 @@ class Separable(OperatorKernel):
     def output_shape(self) -> tuple[int, ...] | None:
         return self.coupling.output_shape
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        kernel = scalar_gram(self.base_kernel, x1, x2)
-        if kernel.shape[-2:] != (x1.shape[-2], x2.shape[-2]):
-            raise ValueError("base_kernel must be scalar, but has several outputs per input.")
-        return (self.coupling.term(kernel),)
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
+        unit: Any = self.coupling.term(x1.new_ones(1, 1))
+        return (SymbolicTerm(lower_scalar(self.base_kernel, x1, x2), unit),)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         has_size = any(

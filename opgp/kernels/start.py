@@ -6,8 +6,11 @@ from gpytorch import Module
 from gpytorch.kernels import (
     AdditiveKernel,
     CosineKernel,
+    GridKernel,
     Kernel,
+    LCMKernel,
     LinearKernel,
+    MultitaskKernel,
     PeriodicKernel,
     ProductKernel,
     ScaleKernel,
@@ -42,6 +45,13 @@ def start_scalar(
         if variance and is_untouched(kernel.raw_outputscale):
             assign(kernel, "raw_outputscale", x.new_tensor(variance))
         start_scalar(kernel.base_kernel, x, selected=True)
+    elif isinstance(kernel, GridKernel):
+        start_scalar(kernel.base_kernel, x, selected=True)
+    elif isinstance(kernel, MultitaskKernel):
+        start_scalar(kernel.data_covar_module, x)
+    elif isinstance(kernel, LCMKernel):
+        for part in kernel.covar_module_list:
+            start_scalar(part, x)
     elif isinstance(kernel, AdditiveKernel | ProductKernel):
         for part in kernel.kernels:
             start_scalar(part, x, variance if isinstance(kernel, AdditiveKernel) else None)

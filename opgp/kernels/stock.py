@@ -1,8 +1,8 @@
 """GPyTorch's own kernels, and its sums, products and scales of ours, as operator-valued ones."""
 
 from functools import reduce
+from operator import mul
 
-import torch
 from gpytorch.kernels import (
     AdditiveKernel,
     Kernel,
@@ -13,11 +13,12 @@ from gpytorch.kernels import (
 )
 from torch import Tensor
 
-from ..linalg.terms import DenseTerm, SeparableTerm, Terms, total
+from ..linalg.terms import DenseTerm, total
 from .algebra import OperatorKernel, Signed, strictest
 from .base import Scaling
-from .scalar import active, scalar_gram
+from .scalar import active, dense_values, is_plain, lower_scalar
 from .start import assign, is_untouched, start_scalar
+from .symbolic import Lowered, SymbolicTerm, evaluated, modulated
 
 
 def as_operator_kernel(
@@ -56,64 +57,68 @@ class Stock(OperatorKernel):
         parts = [part for part in self.kernel.modules() if isinstance(part, OperatorKernel)]
         if parts:
             return strictest(parts)
-        return "each" if isinstance(self.kernel, MultitaskKernel | LCMKernel) else "none"
+        learned = any(isinstance(part, MultitaskKernel) for part in self.kernel.modules())
+        return "each" if learned else "none"
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        return _terms(self.kernel, x1, x2)
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
+        return _lower(self.kernel, x1, x2)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
-        if any(isinstance(part, OperatorKernel) for part in self.kernel.modules()):
-            self.kernel = _started(self.kernel, x, covariance)
-            return self
-        for part in self.kernel.modules():
-            if isinstance(part, MultitaskKernel):
-                start_scalar(part.data_covar_module, active(part, x)[0])
-        return super().start(x, covariance)
+        if not any(isinstance(part, OperatorKernel) for part in self.kernel.modules()):
+            return super().start(x, covariance)
+        self.kernel = _started(self.kernel, active(self.kernel, x)[0], covariance)
+        return self
 
 
 def _started(kernel: Kernel, x: Tensor, covariance: Tensor) -> Kernel:
+    """x is cut to the kernel's `active_dims`."""
     if isinstance(kernel, OperatorKernel):
-        return kernel.started(x, covariance)
-    if is_scalar(kernel, x):
-        start_scalar(kernel, x)
-    elif type(kernel) is ScaleKernel:
-        kernel.base_kernel = _started(kernel.base_kernel, x, covariance)
+        return kernel.start(x, covariance)
+    if is_plain(kernel, ScaleKernel) and not is_scalar(kernel, x):
+        started = _started(kernel.base_kernel, x, covariance)
+        if started is not kernel.base_kernel:  # the columns are not to be cut twice
+            kernel.base_kernel.active_dims = None
+        kernel.base_kernel = started
         if is_untouched(kernel.raw_outputscale):
-            terms = _terms(kernel.base_kernel, x[:100], x[:100])
+            terms = evaluated(_lower(started, x[:100], x[:100], selected=True))
             size = total(term.diagonal().real for term in terms).mean(0).sum()
             assign(kernel, "raw_outputscale", covariance.trace().real / size)
-    elif type(kernel) in (AdditiveKernel, ProductKernel):
-        share = covariance / (len(kernel.kernels) if type(kernel) is AdditiveKernel else 1)
+    elif is_plain(kernel, AdditiveKernel, ProductKernel) and not is_scalar(kernel, x):
+        share = covariance / (len(kernel.kernels) if isinstance(kernel, AdditiveKernel) else 1)
         for i, part in enumerate(kernel.kernels):
-            kernel.kernels[i] = _started(part, active(kernel, x)[0], share)
+            kernel.kernels[i] = _started(part, active(part, x)[0], share)
+    else:
+        start_scalar(kernel, x, selected=True)
     return kernel
 
 
-def _terms(kernel: Kernel, x1: Tensor, x2: Tensor) -> Terms:
-    if isinstance(kernel, OperatorKernel):
-        return kernel.terms(x1, x2)
+def _lower(kernel: Kernel, x1: Tensor, x2: Tensor, *, selected: bool = False) -> Lowered:
+    """As `lower_scalar`, for any number of outputs."""
     if is_scalar(kernel, x1):
-        return (SeparableTerm(scalar_gram(kernel, x1, x2), x1.new_ones(1, 1)),)
-    if type(kernel) is ScaleKernel:
-        return tuple(t.scale(kernel.outputscale.to(x1)) for t in _terms(kernel.base_kernel, x1, x2))
-    left, right = active(kernel, x1, x2)
-    if type(kernel) in (AdditiveKernel, LCMKernel):
-        parts = kernel.kernels if type(kernel) is AdditiveKernel else kernel.covar_module_list
-        return tuple(term for part in parts for term in _terms(part, left, right))
-    if type(kernel) is MultitaskKernel:
+        scalar = lower_scalar(kernel, x1, x2, selected=selected)
+        return (SymbolicTerm.of(scalar, x1.new_ones(1, 1)),)
+    left, right = (x1, x2) if selected else active(kernel, x1, x2)
+    if isinstance(kernel, OperatorKernel):
+        return kernel.structure(left, right)
+    if is_plain(kernel, ScaleKernel):
+        terms = _lower(kernel.base_kernel, left, right, selected=True)
+        return tuple(term.scale(kernel.outputscale.to(x1)) for term in terms)
+    if is_plain(kernel, AdditiveKernel, LCMKernel):
+        parts = kernel.covar_module_list if isinstance(kernel, LCMKernel) else kernel.kernels
+        return tuple(term for part in parts for term in _lower(part, left, right))
+    if is_plain(kernel, MultitaskKernel):
         coupling = kernel.task_covar_module.covar_matrix.to_dense().to(x1.dtype)
-        return (SeparableTerm(scalar_gram(kernel.data_covar_module, left, right), coupling),)
-    if type(kernel) is ProductKernel:
-        scalars = [scalar_gram(k, left, right) for k in kernel.kernels if is_scalar(k, left)]
-        if len(scalars) == len(kernel.kernels) - 1:
-            (matrix,) = (part for part in kernel.kernels if not is_scalar(part, left))
-            return tuple(
-                t.hadamard(reduce(torch.mul, scalars)) for t in _terms(matrix, left, right)
-            )
+        return (SymbolicTerm.of(lower_scalar(kernel.data_covar_module, left, right), coupling),)
+    if is_plain(kernel, ProductKernel):
+        matrix, *others = sorted(kernel.kernels, key=lambda part: is_scalar(part, left))
+        if others and is_scalar(others[0], left):
+            scalar = reduce(mul, (lower_scalar(part, left, right) for part in others))
+            return modulated(_lower(matrix, left, right), scalar)
     if any(isinstance(part, OperatorKernel) for part in kernel.modules()):
         raise TypeError(
             f"This {type(kernel).__name__} holds operator-valued kernels in a way that opgp cannot "
             "follow. Combine them with +, *, .congruence and .warp, or subclass OperatorKernel."
         )
-    d, values = kernel.num_outputs_per_input(x1, x2), kernel(x1, x2).to_dense().to(x1.dtype)
+    values = dense_values(kernel, x1, x2, selected=selected).to(x1.dtype)
+    d = kernel.num_outputs_per_input(left, right)
     return (DenseTerm(values.reshape(*values.shape[:-2], x1.shape[-2], d, x2.shape[-2], d)),)

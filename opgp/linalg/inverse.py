@@ -15,7 +15,7 @@ from torch import Tensor
 from .._utils.modules import first_order
 from .factorization import Extent, Factorization, is_joint
 from .matrices import NotPositiveDefinite, jitters, mm, slices
-from .plans import Solver, choose
+from .plans import Request, choose
 from .system import System
 from .terms import Terms, flatten, rebuild, tensors_of
 
@@ -67,7 +67,7 @@ class Inverse:
     report: Report
 
     @classmethod
-    def of(cls, system: System, solver: Solver | None = None) -> "Inverse":
+    def of(cls, system: System, solver: Request | None = None) -> "Inverse":
         """Factors the system, with the least jitter that works."""
         values = system.detach()
         for jitter in jitters(system.dtype):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import Protocol
 
 import torch
 
@@ -59,16 +59,10 @@ class Plan:
         )
 
 
-class Solver:
-    """A request for one method. Gaps and repeated points are handled around it as needed."""
+class Request(Protocol):
+    """A user's wish for some of the plans. Messages quote its `repr`."""
 
-    step: ClassVar[str]
-
-    def accepts(self, plan: Plan) -> bool:
-        return self.step in plan.steps
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+    def accepts(self, plan: Plan) -> bool: ...
 
 
 def _weight(dtype: torch.dtype) -> int:
@@ -167,7 +161,11 @@ def _grid_plans(system: System) -> Iterator[Plan]:
 def _gap_plans(system: System) -> Iterator[Plan]:
     n, d = system.shape
     g, weight = n * d - system.size, _weight(system.dtype)
+    # Without noise the complete grid may be singular where the observed values are not, and the
+    # downdate then loses every digit. That is worth much more work to avoid.
+    risk = 0 if system.has_noise(1e-12) else 1e11
     for plan in _grid_plans(replace(system, observed=None)):
+        plan = replace(plan, flops=plan.flops + risk)
         if plan.steps == ("eigendecomposition",):
             h = min(n, g)
             flops = 1.1 * g**3 + (3 * n + 100 * d + 400) * g**2 + 2 * n**3 + 6 * n * d**3
@@ -220,15 +218,13 @@ def cheapest(system: System) -> float:
     return min(plan.flops for plan in plans(system))
 
 
-def choose(system: System, solver: Solver | None = None) -> tuple[Plan, str]:
+def choose(system: System, solver: Request | None = None) -> tuple[Plan, str]:
     """The cheapest plan that fits in memory, and why it was chosen.
 
     Raises:
         MemoryError: if none fits.
         ValueError: if `solver` does not apply.
     """
-    if not isinstance(solver, Solver | None):
-        raise TypeError(f"solver must be None or such as opgp.solvers.Dense(), not {solver!r}.")
     options = sorted(plans(system), key=lambda plan: plan.flops)
     alone = len(options) == 1
     structure = _obstacle(system) or "the couplings neither commute nor have low rank"

@@ -125,9 +125,7 @@ class PointStatistics:
 
     def __init__(self, system: System) -> None:
         self.system, self.noise = system, NoiseAlone(system)
-        (u, d), (n, _) = system.grid, system.shape
-        device = system.noise.device
-        self.points = torch.arange(n, device=device) if system.points is None else system.points
+        (u, d), self.points = system.grid, system.point_of_row
         directions = system.observe(identity(d, system.noise.real).expand(u, d, d))
         weighted = self.noise.solve(directions)
         information = sum_rows(mm(directions.mH, weighted), self.points, u)

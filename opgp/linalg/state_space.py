@@ -38,7 +38,7 @@ class KalmanSmoother(Factorization):
     def __init__(self, system: System, basis: OutputBasis | None) -> None:
         self.system, self.basis = system, basis
         self.terms = cast(tuple[MarkovTerm, ...], system.terms)
-        times = self.terms[0].left if system.points is None else self.terms[0].left[system.points]
+        times = self.terms[0].left[system.point_of_row]
         self.order = in_order(times)
         self.times = times[self.order]
         self.gaps = self.times.diff(prepend=times.new_full((1,), -torch.inf))
@@ -225,7 +225,9 @@ class KalmanSmoother(Factorization):
     def _is_own(self, cross: Terms) -> bool:
         """Whether `cross` is made of this system's leading terms, with other rows."""
         return len(cross) <= len(self.terms) and all(
-            type(new) is type(own) and new.tensors[2] == own.rate
+            type(new) is type(own)
+            and new.tensors[2] == own.rate
+            and torch.equal(new.tensors[1], own.right)
             for new, own in zip(cross, self.terms, strict=False)
         )
 
@@ -254,10 +256,3 @@ class KalmanSmoother(Factorization):
         if not self._is_own(cross):
             return super().explain_cost(cross)
         return self.chains * (10 * self.size**2 + cross[0].shape[1] ** 2)
-
-
-def has_noise(system: System) -> bool:
-    """Whether all noise is at least 1e-8 of the variance, or 1e-6 in single precision."""
-    noise = system.noise
-    floor = system.with_jitter(max(1e-8, 8 * torch.finfo(noise.dtype).eps)).noise - noise
-    return bool(not torch.linalg.cholesky_ex(noise - floor).info.any())

@@ -1,6 +1,5 @@
 """The covariance of a set of observations, as plain tensors."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -79,11 +78,17 @@ class System:
     def is_isotropic(self) -> bool:
         return self.noise.shape[-1] < self.shape[1]
 
-    def with_tensors(self, tensors: Sequence[Tensor]) -> "System":
-        return replace(self, terms=rebuild(map(type, self.terms), tensors), noise=tensors[-1])
+    @property
+    def point_of_row(self) -> Tensor:
+        if self.points is None:
+            return torch.arange(self.shape[0], device=self.noise.device)
+        return self.points
 
     def detach(self) -> "System":
-        return self.with_tensors([tensor.detach() for tensor in self.tensors])
+        directions = None if self.directions is None else self.directions.detach()
+        *tensors, noise = (tensor.detach() for tensor in self.tensors)
+        terms = rebuild(map(type, self.terms), tensors)
+        return System(terms, noise, self.points, directions, self.observed)
 
     def mask(self, vectors: Tensor) -> Tensor:
         return vectors if self.observed is None else vectors * self.observed[..., None]
@@ -159,6 +164,13 @@ class System:
         if len(self.noise) == 1:
             left, right = (side.transpose(0, 1).flatten(1)[None] for side in (left, right))
         return mm(left, right.mH)
+
+    def has_noise(self, share: float) -> bool:
+        """Whether all noise is at least that share of the variance, and well above rounding."""
+        share = max(share, 8 * torch.finfo(self.noise.dtype).eps)
+        return not torch.linalg.cholesky_ex(
+            2 * self.noise - self.with_jitter(share).noise
+        ).info.any()
 
     def with_jitter(self, jitter: float) -> "System":
         """Adds noise of `jitter` times each output's mean variance, keeping the structure."""

@@ -14,7 +14,8 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_tensor
-from .._utils.modules import independent_copy
+from .._utils.guards import guarded
+from .._utils.modules import independent_copy, without_cycle
 from ..data.observations import (
     NoiseSource,
     Observations,
@@ -28,7 +29,8 @@ from ..linalg.matrices import mm
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..solvers import Report, Solver
-from ..solvers.methods import exactly
+from ..solvers.choice import as_solver
+from ..solvers.exact import exactly
 from .held_out import fill_gaps, leave_one_out
 from .likelihood import (
     GaussianNoise,
@@ -40,9 +42,18 @@ from .likelihood import (
     default_noise,
 )
 from .summary import describe_model
-from .transforms import LogNormalPrediction, log_of, log_variances, picks_outputs
+from .transforms import (
+    MAX_ROUNDS,
+    LogNormalPrediction,
+    fitted_levels,
+    have_settled,
+    log_of,
+    log_variances_at_median,
+    picks_outputs,
+)
 
 
+@guarded
 class ExactModel(gpytorch.models.ExactGP):
     """Data, a prior and learned noise. `opgp.fit` returns one; it also trains in GPyTorch's loop.
 
@@ -95,6 +106,7 @@ class ExactModel(gpytorch.models.ExactGP):
             )
         check_likelihood(likelihood, data, is_complex)
         super().__init__(data.x, data.y, likelihood)
+        without_cycle(self)
         self.kernel, self.mean = kernel, as_mean(prior.mean)
         self.noise_modules = nn.ModuleList(source.module for source in data.sources)
         self.complex, self.transform, self.solver = is_complex, transform, solver
@@ -102,13 +114,30 @@ class ExactModel(gpytorch.models.ExactGP):
         self.schema = Schema()
         self._originals: tuple[nn.Module, ...] = ()  # of noise_modules, if those are copies
         self.detached = False
-        self.levels = None if levels is None else as_tensor(levels, "levels")
-        self._set_data(data)
+        self._set_data(data, None if levels is None else _as_levels(levels, data))
 
-    def _set_data(self, data: Observations) -> None:
+    def _set_data(self, data: Observations, levels: Tensor | None = None) -> None:
+        """`levels` may cover only the first rows. Those of the others are estimated."""
         self.data, self.train_inputs, self.train_targets = data, (data.x,), data.y
         self.index: Any = None  # pandas' labels of the rows, until the data change
-        self._modelled = log_of(data) if self.transform else data
+        self._set_levels(None)
+        if not (self.transform and data.has_known_noise):
+            return
+        given = data.y[:0].detach() if levels is None else levels
+        current = torch.cat([given, data.y.detach()[len(given) :]])
+        self._set_levels(current)
+        for _ in range(MAX_ROUNDS if len(given) < len(data) else 0):
+            found = torch.cat([given, fitted_levels(self.process, data)[len(given) :]])
+            self._set_levels(found)
+            if have_settled(found, current):
+                break
+            current = found
+
+    def _set_levels(self, levels: Tensor | None) -> None:
+        self.levels, self._modelled = (
+            levels,
+            log_of(self.data, levels) if self.transform else self.data,
+        )
         self._processes: tuple[tuple, GaussianProcess, GaussianProcess] | None = None
 
     @property
@@ -128,9 +157,7 @@ class ExactModel(gpytorch.models.ExactGP):
         )
         if self._processes is None or self._processes[0] != parts:
             prior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
-            data, noise = self._modelled, self.learned_noise
-            if noise is not None:
-                data = data.replace(sources=(*data.sources, NoiseSource(noise)))
+            data = _with_noise(self._modelled, self.learned_noise)
             self._processes = parts, prior, prior.given(data, solver=self.solver)
         return self._processes[1:]
 
@@ -176,16 +203,19 @@ class ExactModel(gpytorch.models.ExactGP):
         self,
         x: ArrayLike,
         *,
-        noisy: bool = False,
+        noisy: bool | None = None,
         noise: ArrayLike | None = None,
+        noise_covariance: ArrayLike | None = None,
         directions: ArrayLike | None = None,
         at: ArrayLike | None = None,
     ) -> Prediction:
         """The law of the outputs at x, in the units of y.
 
         Args:
-            noisy: predicts new observations, by adding the learned noise.
-            noise: known variances at the new points, added as well. It implies `noisy`.
+            noisy: predicts new observations, by adding the learned noise. By default it is set if
+                known noise is given here.
+            noise: known variances at the new points.
+            noise_covariance: a known covariance on H, (d, d) or (m, d, d). Not under a transform.
             directions: (m, d) or (m, q, d), to predict <a, f(x)>.
             at: for outputs that are functions, the positions at which to evaluate them.
 
@@ -193,7 +223,7 @@ class ExactModel(gpytorch.models.ExactGP):
         as they are. After `model.train()`, or through `model.process`, they reach the parameters.
         """
         points, _, noise, directions = self.schema.arrays(x, None, noise, directions)
-        result = self._predict(points, noisy, noise, directions, at)
+        result = self._predict(points, noisy, noise, noise_covariance, directions, at)
         named = directions is None and at is None and self._has_names
         result.labels = self.schema.labels(x, named=named)
         return result
@@ -203,20 +233,24 @@ class ExactModel(gpytorch.models.ExactGP):
         """Whether the schema's outputs are those of the process, and not mixtures of them."""
         return self.data.directions is None or self.schema.task is not None
 
-    def _predict(self, x: Any, noisy: bool, noise: Any, directions: Any, at: Any) -> Prediction:
-        process, noisy = self._predictor, noisy or noise is not None
+    def _predict(
+        self, x: Any, noisy: bool | None, noise: Any, covariance: Any, directions: Any, at: Any
+    ) -> Prediction:
+        predict = partial(self._predictor.predict, x, directions=directions, at=at)
         if not self.transform:
-            return process.predict(x, noisy=noisy, noise=noise, directions=directions, at=at)
+            return predict(noisy=noisy, noise=noise, noise_covariance=covariance)
+        if covariance is not None:
+            raise ValueError('Under transform="log", pass noise= and not noise_covariance=.')
         if directions is not None and not picks_outputs(as_tensor(directions, "directions")):
             raise ValueError('Mixtures cannot be predicted under transform="log"; use .sample.')
-        predict = partial(process.predict, x, directions=directions, at=at)
         if noise is not None:
             law = predict()
             shape, median = law.output_shape, law.mean.exp().flatten()
             table = median.view(-1, math.prod(shape))
             noise = as_tensor(noise, "noise")
             noise = noise.reshape(-1, *shape) if noise.shape == law.mean.shape else noise
-            noise = log_variances(as_variances(noise, table > 0, shape), table).view(law.mean.shape)
+            noise = log_variances_at_median(as_variances(noise, table > 0, shape), table)
+            noise = noise.view(law.mean.shape)
         return LogNormalPrediction(predict(noisy=noisy, noise=noise))
 
     @property
@@ -293,7 +327,9 @@ class ExactModel(gpytorch.models.ExactGP):
             [model.data, new.replace(sources=sources)], ragged=self.prior.kernel.ragged
         ).convert(lambda t: t.to(like))
         model.noise_modules = nn.ModuleList(source.module for source in data.sources)
-        model._set_data(data)
+        as_solver(self.solver).cost(model.prior.problem(_with_noise(data, model.learned_noise)))
+        same = self.levels is not None and self.levels.shape[1:] == data.y.shape[1:]
+        model._set_data(data, self.levels if same else None)
         model.index = None if self.index is None or rows is None else self.index.append(rows)
         return model
 
@@ -366,9 +402,9 @@ class ExactModel(gpytorch.models.ExactGP):
         return self.update(inputs, targets, **kwargs)
 
     def _apply(self, fn: Any) -> "ExactModel":
+        data, index = self.data.convert(fn), self.index  # it may refuse
         super()._apply(fn)
-        index = self.index
-        self._set_data(self.data.convert(fn))
+        self._set_data(data, None if self.levels is None else fn(self.levels))
         self.index = index
         return self
 
@@ -384,3 +420,17 @@ class ExactModel(gpytorch.models.ExactGP):
     def __str__(self) -> str:
         with torch.no_grad():
             return "\n".join(describe_model(self))
+
+
+def _with_noise(data: Observations, noise: nn.Module | None) -> Observations:
+    return data if noise is None else data.replace(sources=(*data.sources, NoiseSource(noise)))
+
+
+def _as_levels(levels: ArrayLike, data: Observations) -> Tensor:
+    values = as_tensor(levels, "levels").detach()
+    if values.numel() != data.y.numel() or values.is_complex():
+        raise ValueError(f"levels must be real and shaped like y, not {tuple(values.shape)}.")
+    values = values.to(data.y.device, data.dtype.to_real()).reshape(data.y.shape)
+    if not ((values > 0) & values.isfinite())[~data.y.isnan()].all():
+        raise ValueError("levels must be positive and finite wherever y is observed.")
+    return values

@@ -13,7 +13,7 @@ from ..linalg.inverse import Inverse
 from ..linalg.matrices import diagonal, generalised_inverse, identity, mm
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
-from ..solvers.methods import Exact
+from ..solvers.exact import Exact
 from ..solvers.problem import Problem
 
 BLOCK_JITTER = 1e-8

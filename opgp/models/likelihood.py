@@ -18,12 +18,14 @@ from linear_operator.operators import ConstantDiagLinearOperator, KroneckerProdu
 from torch import Tensor, nn
 
 from ..data.layout import Layout
+from ..data.limits import MAX_CORRELATED, require_at_most
 from ..data.observations import NoiseSource, Observations
 from ..kernels import Coupling, Covariance, Lattice, OrthogonalMixing
 from ..linalg.matrices import real_form
 from ..operators import BlockOperator, noise_blocks
+from ..solvers import Automatic
 from ..solvers.problem import Problem
-from .moments import Moments
+from .moments import FEWER_OUTPUTS, Moments
 from .transforms import picks_outputs
 
 
@@ -71,13 +73,19 @@ def noise_for(kernel: nn.Module, data: Observations, is_complex: bool) -> Coupli
     """
     d, single = data.d, data.values.shape[1] == 1
     alone = single and data.directions is not None and picks_outputs(data.directions)
-    default = Covariance(d, diagonal=True) if alone else Covariance(d, complex=is_complex)
     named = (
         part.noise()
         for part in kernel.modules()
         if isinstance(part, Coupling | OrthogonalMixing | Lattice) and part.d == d
     )
-    return next((noise for noise in named if noise is not None), default)
+    if (own := next((noise for noise in named if noise is not None), None)) is not None:
+        return own
+    require_correlatable(d)
+    return Covariance(d, diagonal=True) if alone else Covariance(d, complex=is_complex)
+
+
+def require_correlatable(d: int) -> None:
+    require_at_most(d, MAX_CORRELATED, "outputs with a learned covariance", FEWER_OUTPUTS)
 
 
 class StockNoise(nn.Module):
@@ -125,7 +133,7 @@ class TargetCovariance(LinearOperator):
     @cached_property
     def _evaluated(self) -> BlockOperator:
         data = self.data.replace(layout=Layout.plain(self.data.x, self.data.d))
-        system = self.problem(data).matrix_system()
+        system = Automatic().matrix_system(self.problem(data))
         operator = BlockOperator.of(system.terms, system.noise)
         return operator if operator.shape == self.shape else operator.real_form() * 0.5
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..data.limits import MAX_OUTPUTS, require_at_most
 from ..data.observations import Observations
 from ..kernels.base import Scaling
 from ..kernels.means import Mean
 from ..linalg.matrices import diagonal, identity, mm, squared_modulus
+
+FEWER_OUTPUTS = "Fit their leading principal components, or give the outputs in groups."
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Moments:
     ) -> "Moments":
         """With a `mean`, the moments are taken about it."""
         d, observed = data.d, data.observed
+        require_at_most(d, MAX_OUTPUTS, "outputs in a model", FEWER_OUTPUTS)
         y = data.values.nan_to_num().to(data.dtype)
         offset = None if mean is None else mean.at(data.x.to(data.dtype.to_real()), d)
         if data.directions is None:
@@ -75,4 +79,4 @@ class Moments:
             shrinkage = d / (d + len(unit))
             correlation = (1 - shrinkage) * unit.T @ unit.conj()
             diagonal(correlation).fill_(1)
-        return cls(centre, correlation * torch.outer(variances, variances).sqrt(), counts)
+        return cls(centre, correlation * torch.outer(*2 * [variances.sqrt()]), counts)

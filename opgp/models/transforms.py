@@ -4,9 +4,15 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import first_index
+from .._utils.guards import guarded
 from ..data.observations import Observations
 from ..linalg.factorization import Extent, outer
+from ..linalg.matrices import diagonal
 from ..process.prediction import Prediction
+from ..process.process import GaussianProcess
+
+MAX_ROUNDS = 8
+"""Of converting known noise at the fitted levels, and fitting those again."""
 
 
 def log_variances(variances: Tensor, values: Tensor) -> Tensor:
@@ -14,23 +20,51 @@ def log_variances(variances: Tensor, values: Tensor) -> Tensor:
     return (variances / values.square()).log1p()
 
 
+def log_variances_at_median(variances: Tensor, medians: Tensor) -> Tensor:
+    """The same for these medians m: the s² with m² e^s² (e^s² - 1) = variance."""
+    ratio = variances / medians.square()
+    return (2 * ratio / (1 + (1 + 4 * ratio).sqrt())).log1p()
+
+
+@torch.no_grad()
+def fitted_levels(process: GaussianProcess, data: Observations) -> Tensor:
+    """The expected value of each y under `process`, which is of log y, with its known noise.
+
+    Known noise must be converted there. At the observed y, high values would get the most weight.
+    """
+    medians = process.predict(data.x, directions=data.directions).mean.exp()
+    medians = medians.reshape(data.values.shape).to(data.y)
+    variances = torch.zeros_like(medians)
+    if data.noise is not None:
+        variances = variances + data.noise
+    if data.noise_covariance is not None:
+        variances = variances + diagonal(data.noise_covariance)
+    return (medians * (log_variances_at_median(variances, medians) / 2).exp()).view(data.y.shape)
+
+
+def have_settled(levels: Tensor, earlier: Tensor) -> bool:
+    return bool((levels / earlier).log().square().nanmean() < 0.01**2)
+
+
 def picks_outputs(directions: Tensor) -> bool:
     """Whether each is a unit vector, as in long format."""
     return bool((((directions == 1).sum(-1) == 1) & (directions.count_nonzero(-1) == 1)).all())
 
 
-def log_of(data: Observations) -> Observations:
-    """The observations of log y. Known noise is carried over from the units of y."""
+def log_of(data: Observations, levels: Tensor | None = None) -> Observations:
+    """The observations of log y. Known noise is converted at `levels`, by default y itself."""
     if data.dtype.is_complex or not (data.directions is None or picks_outputs(data.directions)):
         raise ValueError('transform="log" needs real y, and no directions that mix outputs.')
     if data.directions is not None and data.noise_covariance is not None:
         raise ValueError('With directions, transform="log" takes noise=, not noise_covariance=.')
     if (bad := data.y <= 0).any():
         raise ValueError(
-            f'transform="log" needs positive y, but y{first_index(bad)} is {data.y[bad][0]:g}. '
-            "Shift that output, mark the value as NaN, or drop the transform."
+            f'transform="log" needs positive y, but y{first_index(bad)} is '
+            f"{data.y[bad][0].item()}. Shift that output, mark the value as NaN, or drop the "
+            "transform."
         )
-    values, changes = data.values.nan_to_num(1.0), {"y": data.y.log()}
+    values = (data.values if levels is None else levels.view(data.values.shape)).nan_to_num(1.0)
+    changes = {"y": data.y.log()}
     if data.noise is not None:
         changes["noise"] = log_variances(data.noise, values)
     if data.noise_covariance is not None:  # to first order, which keeps it positive
@@ -38,6 +72,7 @@ def log_of(data: Observations) -> Observations:
     return data.replace(**changes)
 
 
+@guarded
 class LogNormalPrediction(Prediction):
     """The law of exp(g) for a Gaussian g, which is `.log`."""
 

@@ -12,7 +12,7 @@ from .._utils.arrays import same_width
 from .._utils.memory import require_memory
 from ..data.layout import fold
 from ..kernels import OperatorKernel
-from ..kernels.stationary import markov_terms
+from ..kernels.symbolic import evaluated, markov_terms
 from ..linalg.factorization import Extent, grouped, is_joint
 from ..linalg.markov import MarkovTerm
 from ..linalg.matrices import (
@@ -37,12 +37,17 @@ from ..linalg.terms import (
     tensors_of,
     total,
 )
-from ..solvers.methods import Conditioning
+from ..solvers.base import Conditioning
 from ..solvers.problem import COMPLEX_MISMATCH
 from .prediction import Prediction
 
 _CHUNK = 2**23  # numbers held at once while new points are worked through
 _LONG = 1000  # points, beyond which a prior on the line is drawn as a Markov chain
+
+_AT_MANY = (
+    "Predict at fewer points of x, or in batches. Use .variance or .point_covariance for error "
+    "bars, and process.sample_paths(count, features=1000) for draws."
+)
 
 
 def matching_points(points: Tensor, old: Tensor, kernel: OperatorKernel, name: str = "x") -> Tensor:
@@ -76,7 +81,8 @@ class Latent:
         if x1.ndim == 2 and self.given is not None:
             return self.given.terms(kernel, x1, x2)
         long = x1.ndim == 2 and len(x1) > _LONG
-        return (markov_terms(kernel, x1, x2) if long else None) or kernel.terms(x1, x2)
+        terms = kernel.lower(x1, x2)
+        return (markov_terms(terms) if long else None) or evaluated(terms)
 
     def _terms(self, x1: Tensor, x2: Tensor, *, observed: bool = False) -> Terms:
         terms = self._whole(x1, x2)
@@ -153,9 +159,7 @@ class Latent:
                 f"A variance at x is {after.min():.3g}: the kernel is not positive semidefinite on "
                 "the observed and the new points together."
             )
-        if x.dtype == torch.float64:
-            return remaining
-        # In single precision the subtraction cannot show a variance this small, or zero.
+        # The subtraction cannot show a variance this small, or zero.
         short = (16 * torch.finfo(x.dtype).eps * before - after).clamp_min(0)
         if is_joint(extent):
             return remaining + grouped(short, extent).flatten(-2).diag_embed().view(remaining.shape)
@@ -179,7 +183,7 @@ class Latent:
             size * max(tensor.element_size() for tensor in tensors_of(self._probe)),
             self.x.device,
             f"A covariance of shape {shape}",
-            "Use .variance or .sample, or predict at fewer points of x.",
+            _AT_MANY,
         )
         if extent == "joint":
             return self._covariance(self.x, extent)
@@ -266,7 +270,12 @@ class Readout:
         def noise(*shape: int) -> Tensor:
             return white_noise(*shape, count, like=mean, generator=generator)
 
-        draws = self._read(self.latent.draw(noise, self.batch[-1] if self.batch else None))
+        try:
+            draws = self._read(self.latent.draw(noise, self.batch[-1] if self.batch else None))
+        except MemoryError as error:  # whichever matrix it was, another solver would not help
+            raise MemoryError(
+                f"Joint draws at {len(mean):,} points do not fit in memory. {_AT_MANY}"
+            ) from error
         if self.noise is not None:
             draws = draws + on_rows(semidefinite_root(self.noise), noise(*mean.shape))
         return draws.movedim(-1, 0)

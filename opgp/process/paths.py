@@ -4,22 +4,25 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike, same_width
+from .._utils.guards import guarded
 from ..kernels import OperatorKernel
-from ..kernels.features import Draws, FeatureSampler
+from ..kernels.features import Draws, feature_draws
 from ..kernels.means import Mean
 from ..linalg.matrices import slices, white_noise
 from ..linalg.spectrum import Spectrum
 from ..linalg.terms import total
-from ..solvers.methods import Conditioning
+from ..solvers.base import Conditioning
 from .latent import Latent, matching_points
 
 
+@guarded
 class Paths:
     """`count` fixed functions. Calling it at m points gives (count, m, d), differentiably in them.
 
     It is a snapshot of the process, and carries no gradient to its parameters.
     """
 
+    @guarded
     @torch.no_grad()
     def __init__(
         self,
@@ -80,7 +83,7 @@ class Paths:
                 term.matmul(weights) for term in self.kernel.terms(at.double(), precise)
             ).to(self._dtype)
         else:
-            self._prior = FeatureSampler(self.features, noise, generator).draws(self.kernel, x[:1])
+            self._prior = feature_draws(self.kernel, x[:1], self.features, noise, generator)
         if self._given is not None:
             seen = self._evaluate_prior(self._given.x)
             self._weights = self._given.weights - self._given.simulate(seen, noise)

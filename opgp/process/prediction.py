@@ -9,6 +9,7 @@ import torch
 from gpytorch.distributions import MultitaskMultivariateNormal
 from torch import Tensor
 
+from .._utils.guards import guarded
 from ..data.schema import Labels
 from ..linalg.factorization import Extent, is_joint
 from ..linalg.matrices import diagonal
@@ -21,6 +22,7 @@ def require_level(level: float) -> None:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
 
 
+@guarded
 class Prediction:
     """A Gaussian law of (m, d) values. It is a snapshot: later training does not change it.
 
@@ -70,7 +72,7 @@ class Prediction:
     @property
     def mean(self) -> Tensor:
         """(m, d)."""
-        return self._shaped(self._mean)
+        return self._shaped(self._mean).clone()
 
     @property
     def median(self) -> Tensor:
@@ -118,7 +120,7 @@ class Prediction:
     @property
     def distribution(self) -> MultitaskMultivariateNormal:
         """The law for GPyTorch, point-major. If complex, that of (re, im) pairs: 2d tasks."""
-        mean = self._mean.unflatten(0, self._points)
+        mean = self._mean.unflatten(0, self._points).clone()
         covariance = BlockOperator.of([DenseTerm(self._joint())])
         if mean.is_complex():
             mean, covariance = torch.view_as_real(mean).flatten(-2), covariance.real_form() * 0.5

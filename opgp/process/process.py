@@ -3,7 +3,6 @@
 import copy
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import gpytorch
@@ -12,7 +11,8 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_tensor, with_precision
-from .._utils.modules import snapshot
+from .._utils.guards import guarded
+from .._utils.modules import snapshot, without_cycle
 from ..data.observations import (
     NoiseSource,
     Observations,
@@ -21,19 +21,22 @@ from ..data.observations import (
     as_variances,
     concatenate,
 )
-from ..kernels import as_operator_kernel
+from ..kernels import OperatorKernel, as_operator_kernel
 from ..kernels.functional import covariance_at, extended, space_of
-from ..kernels.means import MeanLike, as_mean
+from ..kernels.means import Mean, MeanLike, as_mean
 from ..linalg.matrices import mm, sandwich
-from ..linalg.terms import common_dtype, tensors_of, total
-from ..solvers import Inducing, Report, Solver
-from ..solvers.methods import Conditioning, method
+from ..linalg.terms import common_dtype, total
+from ..solvers import Report, Solver
+from ..solvers.base import Conditioning
+from ..solvers.choice import as_solver
 from ..solvers.problem import Problem, noise_matrix
+from .binding import Binding, kept, state_of, values_of
 from .latent import Latent, Readout, matching_points
 from .paths import Paths
 from .prediction import Prediction
 
 
+@guarded
 class GaussianProcess(gpytorch.Module):
     """A process with values in H = R^d or C^d. Nothing is rescaled.
 
@@ -48,13 +51,14 @@ class GaussianProcess(gpytorch.Module):
 
     def __init__(self, kernel: Kernel, *, mean: MeanLike = None, complex: bool = False) -> None:
         super().__init__()
+        without_cycle(self)
         self.kernel = as_operator_kernel(kernel)
         self.mean = as_mean(mean)
         self.complex = complex
         self.noise_modules = nn.ModuleList()  # those of the observations, so that they train too
         self._parts: tuple[Observations, ...] = ()
-        self._solver: Solver | None = None
-        self._linked = True
+        self._solver = as_solver(None)
+        self._detached = False
         self._cache: dict[str, Any] = {}
 
     @property
@@ -84,7 +88,7 @@ class GaussianProcess(gpytorch.Module):
             raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
         posterior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
         posterior._parts = (*self._parts, data) if len(data) else self._parts
-        posterior._solver = solver or self._solver
+        posterior._solver = self._solver if solver is None else as_solver(solver)
         if (joined := posterior.data) is not None:
             posterior.noise_modules.extend(source.module for source in joined.sources)
         return posterior
@@ -95,12 +99,12 @@ class GaussianProcess(gpytorch.Module):
         It is differentiable in the parameters, the inputs, the targets and the noise.
         """
         if isinstance(data, Observations) and len(data) and not self._parts:
-            return method(solver).log_prob(self.problem(data), solver)
+            return as_solver(solver).log_prob(self.problem(data))
         after, before = self.given(data, solver=solver), self.data
         if (joined := after.data) is None:
             return data.x.new_zeros(())
         assert before is not None
-        density = partial(method(after._solver).log_prob, solver=after._solver)
+        density = after._solver.log_prob
         return density(self.problem(joined)) - density(self.problem(before))
 
     def problem(self, data: Observations) -> Problem:
@@ -119,7 +123,7 @@ class GaussianProcess(gpytorch.Module):
         self,
         x: ArrayLike,
         *,
-        noisy: bool = False,
+        noisy: bool | None = None,
         noise: ArrayLike | None = None,
         noise_covariance: ArrayLike | None = None,
         directions: ArrayLike | None = None,
@@ -130,37 +134,40 @@ class GaussianProcess(gpytorch.Module):
         x may come in batches, (..., m, p). What is given for each point then has those axes too.
 
         Args:
-            noisy: adds the observations' `Covariance` module and noise kernel. Known noise
-                belongs to the old points and is never reused.
+            noisy: predicts new observations, by adding the noise that has parameters: a model's
+                learned noise, a `Covariance` module or a noise kernel. Known noise belongs to the
+                old points and is never reused. By default it is set if known noise is given here.
             noise: known variances to add, as for `Observations`.
             noise_covariance: a known covariance on H to add, (d, d) or (m, d, d).
             at: for outputs that are functions, the positions at which to evaluate them.
         """
-        frozen = self._frozen()
-        given = self._conditioning(frozen)
+        given = self.conditioning()
         x, batch = self._as_new_points(x, given)
-        sources = given.problem.data.sources if given is not None and noisy else ()
+        kernel, prior_mean = self._frozen_prior(given, x)
+        sources = () if given is None else given.problem.data.sources
+        if noisy is None and not (noise is None and noise_covariance is None):
+            sources = tuple(source for source in sources if source.rows is None)
+        elif not noisy:
+            sources = ()
         if any(source.rows is not None for source in sources):
             raise ValueError(
                 "noisy=True is ambiguous, as the observations have different noise. "
                 "Pass the noise of the new points as noise= or noise_covariance=."
             )
-        kernels = [frozen.kernel]
+        kernels = [kernel]
         kernels += [as_operator_kernel(m) for m, _ in sources if isinstance(m, Kernel)]
         latent = Latent(kernels, x, given)
         m, d = len(x), latent.d
-        mean = frozen.mean.at(x, d)
-        shape = (
-            frozen.kernel.output_shape or (d,) if given is None else given.problem.data.output_shape
-        )
+        mean = prior_mean.at(x, d)
+        shape = kernel.output_shape or (d,) if given is None else given.problem.data.output_shape
         blocks = [
             noise_matrix(s, x.dtype, d)[None] for s in sources if not isinstance(s.module, Kernel)
         ]
         if at is not None:
-            if (space := space_of(frozen.kernel)) is None:
+            if (space := space_of(kernel)) is None:
                 raise ValueError("at= needs a coupling on functions, such as kernels.Integral.")
             t = space.positions(at, "at")
-            latent = Latent([extended(kernel, t) for kernel in kernels], x, given, len(t))
+            latent = Latent([extended(part, t) for part in kernels], x, given, len(t))
             blocks = [
                 covariance_at(m, space, t, x.dtype)[None]
                 for m, _ in sources
@@ -231,11 +238,12 @@ class GaussianProcess(gpytorch.Module):
                 added. Draws are exact there, and too smooth far from them.
         """
         with torch.no_grad():
-            frozen = self._frozen()
-            given = self._conditioning(frozen)
+            given = self.conditioning()
+            prior = self._frozen_prior(
+                given, None if anchors is None else self.kernel.encode(anchors)
+            )
         return Paths(
-            frozen.kernel,
-            frozen.mean,
+            *prior,
             given,
             count,
             features=features,
@@ -257,56 +265,73 @@ class GaussianProcess(gpytorch.Module):
             return points.to(common_dtype([points, *self.parameters()]).to_real()), batch
         return matching_points(points, given.problem.x, self.kernel), batch
 
-    # A prediction works on a copy of the parameters. The factorization is kept for as long as
-    # that copy and the data have the same values.
-
-    def _frozen(self) -> "GaussianProcess":
-        shell = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
-        shell.noise_modules = self.noise_modules
-        return snapshot(shell, linked=self._linked and torch.is_grad_enabled())
-
     def snapshot(self) -> "GaussianProcess":
         """A copy that later training does not change. It reuses the factorization."""
         result = snapshot(self, linked=False)
-        result._cache = {"factored": dict(self._cache.get("factored", {}))}
+        result._cache = {key: value for key, value in self._cache.items() if key == "binding"}
         return result
 
     def detach(self) -> "GaussianProcess":
         """This process, with predictions that carry no gradient to its parameters."""
         view = copy.copy(self)
-        view._cache, view._linked = self._cache, False
+        view._cache, view._detached = self._cache, True
         return view
 
-    def _conditioning(self, frozen: "GaussianProcess") -> Conditioning | None:
-        if (data := self.data) is None:
-            return None
-        pairs = zip(frozen.noise_modules, data.sources, strict=True)
-        sources = tuple(NoiseSource(module, source.rows) for module, source in pairs)
+    @property
+    def _linked(self) -> bool:
+        return torch.is_grad_enabled() and not self._detached
+
+    def _frozen_prior(
+        self, given: Conditioning | None, x: Tensor | None
+    ) -> tuple[OperatorKernel, Mean]:
+        if given is not None:
+            return given.problem.kernel, given.problem.mean
+        if x is not None:  # a kernel that draws its weights when first called must do so now
+            self.kernel.output_space(x.to(common_dtype([x, *self.parameters()]).to_real()))
+        kernel, mean = snapshot(nn.ModuleList([self.kernel, self.mean]), linked=self._linked)
+        return kernel, mean  # type: ignore[return-value]
+
+    def _frozen(self, problem: Problem) -> Problem:
+        """With copies of all that could change. Gradients pass through them unless detached."""
+        data = problem.data
+        modules = nn.ModuleList([self.kernel, self.mean, *self.noise_modules])
+        kernel, mean, *noises = snapshot(modules, linked=self._linked)
+        sources = tuple(map(NoiseSource, noises, (source.rows for source in data.sources)))
         live = {
             k: v.clone() for k, v in vars(data).items() if isinstance(v, Tensor) and v.requires_grad
         }
-        problem = frozen.problem(data.replace(sources=sources, **live))
-        # The values at a few points betray changes that no parameter shows, as in a closure.
-        x = problem.x[:3]
-        kernels = [frozen.kernel, *(kernel for kernel, _ in problem.noise_kernels)]
-        probes = [t for kernel in kernels for t in tensors_of(kernel.terms(x, x))]
-        state = [*frozen.parameters(), *frozen.buffers(), *live.values(), *probes, frozen.mean(x)]
-        if isinstance(self._solver, Inducing):
-            state.append(torch.as_tensor(self._solver.points).clone())
-        tracked = any(tensor.requires_grad for tensor in state)
-
-        cache = self._cache.setdefault("factored", {})
-        if not ("state" in cache and _equal(state, cache["state"])):
-            cache.clear()
-        elif not tracked:
-            return replace(cache["given"], problem=problem)
-        given = method(self._solver).of(problem, self._solver, cache.get("given"))
-        cache.update(state=[tensor.detach() for tensor in state], given=given.detach())
-        return given
+        data = data.replace(sources=sources, **live)
+        return replace(problem, kernel=kernel, mean=mean, data=data)  # type: ignore[arg-type]
 
     def conditioning(self) -> Conditioning | None:
-        """The factored observations, at today's parameters."""
-        return self._conditioning(self._frozen())
+        """The solved observations, bound to a copy of today's prior. None for a prior.
+
+        They are solved again only if something has changed. Where gradients are wanted, the
+        factorization is attached to a new graph.
+        """
+        if (data := self.data) is None:
+            return None
+        problem, bound = self.problem(data), self._cache.get("binding")
+        state = [*state_of(self, problem), *self._solver.state()]
+        if bound is None or not bound.holds_for(state):
+            self._cache.pop("binding", None)  # frees its memory first
+            bound = self._cache["binding"] = self.detach()._bind(problem, state)
+        wanted = [*data.tensors, *(v for v in self._solver.state() if isinstance(v, Tensor))]
+        if self._linked:
+            wanted += [*self.parameters(), *self.buffers()]
+        if torch.is_grad_enabled() and (bound.captures or any(t.requires_grad for t in wanted)):
+            return self._solver.condition(self._frozen(problem), bound.given)
+        return bound.given
+
+    @torch.inference_mode(False)  # what is kept must serve later calls with gradients too
+    def _bind(self, problem: Problem, state: list[Any]) -> Binding:
+        with torch.no_grad():
+            frozen = self._frozen(problem)
+            given = self._solver.condition(frozen).detach()
+        with torch.enable_grad():
+            few = replace(frozen, data=frozen.data.take(frozen.data.layout.rows[:1]))
+            captures = any(isinstance(v, Tensor) and v.requires_grad for v in values_of(few))
+        return Binding(kept(state), given, captures)
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> "GaussianProcess":
         self._parts, self._cache = tuple(part.convert(fn) for part in self._parts), {}

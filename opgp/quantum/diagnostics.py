@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..models.exact import ExactModel
-from ..solvers.methods import exactly
+from ..solvers.exact import exactly
 from .readings import probabilities
 from .space import Space
 

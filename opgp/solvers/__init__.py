@@ -3,11 +3,23 @@
 from ..linalg.inverse import Report
 from ..linalg.krylov import NotConverged
 from ..linalg.matrices import NotPositiveDefinite
-from ..linalg.plans import Solver
-from .approximate import Inducing, Iterative
-from .named import Band, Dense, Eigen, Independent, LowRankMixing, PerOutput, StateSpace, Woodbury
+from .base import Solver
+from .choice import (
+    Automatic,
+    Band,
+    Dense,
+    Eigen,
+    Independent,
+    LowRankMixing,
+    PerOutput,
+    StateSpace,
+    Woodbury,
+)
+from .inducing import Inducing
+from .iterative import Iterative
 
 __all__ = [
+    "Automatic",
     "Band",
     "Dense",
     "Eigen",

@@ -1,8 +1,9 @@
-"""What a posterior needs of its observations."""
+"""The protocol of all solvers, and what they return."""
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..kernels import OperatorKernel
 from ..linalg.factorization import Extent
 from ..linalg.inverse import Report
-from ..linalg.terms import Noise, Terms
+from ..linalg.terms import Noise, Terms, total
 from .problem import Problem
 
 
@@ -26,20 +27,6 @@ class Conditioning(ABC):
     weights: Tensor
     has_prior_draws: ClassVar[bool] = True
     """Whether the prior can be drawn at x, for Matheron's rule."""
-
-    @classmethod
-    @abstractmethod
-    def of(cls, problem: Problem, solver: Any, known: Any = None) -> Self:
-        """`known` is the `detach` of one with the same values, whose work is then reused."""
-
-    @classmethod
-    @abstractmethod
-    def log_prob(cls, problem: Problem, solver: Any) -> Tensor: ...
-
-    @classmethod
-    @abstractmethod
-    def flops(cls, problem: Problem, solver: Any) -> float:
-        """Of a density with its gradient. It raises if memory is short."""
 
     @abstractmethod
     def detach(self) -> Self: ...
@@ -75,6 +62,48 @@ class Conditioning(ABC):
 
         `values` already hold the first `skip` noise kernels.
         """
+
+    def with_noise_kernels(self, values: Tensor, noise: Noise, skip: int) -> Tensor:
+        """Draws at x, plus draws of the noise kernels after the first `skip`."""
+        for kernel, weights in self.problem.noise_kernels[skip:]:
+            extra = total(term.draw(noise) for term in self.terms(kernel, self.x, self.x))
+            at_data = weights is not None and self.x is self.problem.x
+            values = values + (extra * weights[:, None, None] if at_data else extra)  # type: ignore[index]
+        return values
+
+
+class Solver(ABC):
+    """A way to get densities and posteriors. Pass one as `solver=`.
+
+    Attributes:
+        exact: whether its results are exact up to rounding.
+    """
+
+    exact: ClassVar[bool] = False
+
+    @abstractmethod
+    def cost(self, problem: Problem) -> float:
+        """The operations of a density with its gradient. Raises `MemoryError` if it cannot fit."""
+
+    @abstractmethod
+    def log_prob(self, problem: Problem) -> Tensor:
+        """The log density of the observations, with its gradient."""
+
+    @abstractmethod
+    def condition(self, problem: Problem, known: Any = None) -> Conditioning:
+        """`known` is the `detach` of a result for the same values, whose work is then reused."""
+
+    def state(self) -> list[Any]:
+        """The settings on which its results depend."""
+        return list(vars(self).values())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def gaussian_density(quadratic_and_logdet: Tensor, size: int, is_complex: bool) -> Tensor:

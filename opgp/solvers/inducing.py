@@ -8,12 +8,13 @@ less (τ - tr G)/2.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral, Number
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from .._utils.arrays import some, spread
+from .._utils.arrays import ArrayLike, as_inputs, some, spread
 from .._utils.memory import require_memory
 from ..linalg.factorization import Extent, outer
 from ..linalg.inverse import Report
@@ -29,11 +30,15 @@ from ..linalg.matrices import (
     squared_modulus,
 )
 from ..linalg.terms import Noise, Terms, total
-from .approximate import Inducing
-from .base import Conditioning, gaussian_density
+from .base import Conditioning, Solver, gaussian_density, require_count
 from .deferred import deferred
 from .problem import Problem
 from .rows import Rows, tile_size
+
+FIRST_COUNT = 256
+"""The fewest points that are taken if no count is given."""
+_MISSED = 0.05  # of the noise: the variance that so many points may miss
+_VALUES = 2048  # inducing values, beyond which only a failed fit brings more
 
 
 def spread_out(x: Tensor, count: int) -> Tensor:
@@ -51,36 +56,19 @@ def spread_out(x: Tensor, count: int) -> Tensor:
     return x[torch.stack(chosen)]
 
 
-def _points(problem: Problem, solver: Inducing) -> Tensor:
-    x, points = problem.x, solver.points
-    count = min(points, len(x)) if isinstance(points, int) else len(points)
-    size = count * problem.data.d
-    require_memory(
-        12 * size**2 * x.element_size() * (1 + problem.data.dtype.is_complex),
-        x.device,
-        f"solver={solver}, with {size:,} inducing values,",
-        "Use fewer points.",
-    )
-    if isinstance(points, int):
-        return spread_out(x, count)
-    if points.shape[1] != x.shape[1] and not problem.kernel.ragged:
-        raise ValueError(f"The inducing points have {points.shape[1]} columns, but x {x.shape[1]}.")
-    return points.to(x).clone()
-
-
 class _Sums(NamedTuple):
     gram: Tensor
     projection: Tensor
     trace: Tensor
 
 
-def _sums(rows: Rows, z: Tensor, factor: Tensor, known: _Sums | None) -> _Sums:
+def _sums(rows: Rows, whitened: Tensor, z: Tensor, factor: Tensor, known: _Sums | None) -> _Sums:
     system, x, fixed = rows.system, rows.problem.x, factor.detach()
-    (n, q), size, white = system.shape, len(factor), rows.whitener[0]
+    q, size, white = system.shape[1], len(factor), rows.whitener[0]
     step = max(2 * tile_size(x.device) // size, size) // max(q, system.grid[1]) + 1
-    points = torch.arange(n, device=x.device) if system.points is None else system.points
+    points = system.point_of_row
     readout = white if system.directions is None else mm(white, system.directions)
-    columns = (x[points].split(step), on_rows(white, rows.residual).split(step))
+    columns = (x[points].split(step), whitened.split(step))
     readouts = [readout] * len(columns[0]) if len(readout) == 1 else readout.split(step)
     chunks = list(zip(points.split(step), *columns, readouts, strict=True))
 
@@ -133,42 +121,6 @@ class Variational(Conditioning):
     bound: Tensor
     summary: Report
 
-    @classmethod
-    def of(cls, problem: Problem, solver: Inducing, known: Self | None = None) -> Self:
-        rows, z = Rows(problem, solver), _points(problem, solver)
-        factor, jitter = rows.factor_at(z)
-        same = known is not None and torch.equal(known.points, z)
-        sums = _sums(rows, z, factor, known.sums if known is not None and same else None)
-        inner = cholesky(sums.gram + identity(len(factor), sums.gram))
-        explained = half_solve(inner, sums.projection)
-        white, logdet = rows.whitener
-        quadratic = squared_modulus(on_rows(white, rows.residual)).sum()
-        lost = sums.trace - sums.gram.trace().real
-        exponent = quadratic - squared_modulus(explained).sum() + logdet + factor_logdet(inner)
-        is_complex, size = rows.residual.is_complex(), rows.system.size
-        weights = half_solve(factor, half_solve(inner, explained, adjoint=True), adjoint=True)
-        reason = (
-            f"solver={solver} was asked for. The variance that its {len(factor):,} inducing values "
-            f"miss is {max(lost.item(), 0) / size:.2g} of the noise, on average"
-        )
-        report = Report(
-            "inducing points", reason, cls.flops(problem, solver), jitter, is_bound=True
-        )
-        bound = gaussian_density(exponent + lost, size, is_complex)
-        return cls(
-            problem, weights.unflatten(0, (len(z), -1)), z, factor, inner, sums, bound, report
-        )
-
-    @classmethod
-    def log_prob(cls, problem: Problem, solver: Inducing) -> Tensor:
-        return cls.of(problem.frozen(), solver).bound
-
-    @classmethod
-    def flops(cls, problem: Problem, solver: Inducing) -> float:
-        points, data = solver.points, problem.data
-        size = data.d * (min(points, len(data)) if isinstance(points, int) else len(points))
-        return data.y.numel() * size * (4.0 * size + 1000) + 20.0 * size**3
-
     def detach(self) -> Self:
         plain = {name: t.detach() for name, t in vars(self).items() if isinstance(t, Tensor)}
         return replace(self, **plain, sums=_Sums(*(part.detach() for part in self.sums)))  # type: ignore[arg-type]
@@ -192,8 +144,7 @@ class Variational(Conditioning):
         return 3 * len(self.factor) * cross[0].shape[1]
 
     def simulate(self, values: Tensor, noise: Noise, skip: int = 0) -> Tensor:
-        for kernel, _ in self.problem.noise_kernels[skip:]:
-            values = values + total(term.draw(noise) for term in kernel.terms(self.x, self.x))
+        values = self.with_noise_kernels(values, noise, skip)
         # The summary has the jitter as noise.
         deviations = (
             self.summary.jitter * squared_modulus(self.factor).sum(1, keepdim=True)
@@ -202,3 +153,104 @@ class Variational(Conditioning):
         unsure = half_solve(self.inner, noise(len(self.inner)), adjoint=True)
         weights = half_solve(self.factor, half_solve(self.factor, summary) - unsure, adjoint=True)
         return weights.unflatten(0, values.shape[:2])
+
+
+class Inducing(Solver):
+    """The collapsed variational bound of Titsias (2009): time linear in n, and memory O(M²).
+
+    It needs noise on every value. `fit` raises a `ValueError` if the points are too few.
+
+    Args:
+        points: where the process is summarised, like x; or how many of the data's points to use,
+            which are then spread as evenly as possible. By default as many as are needed, from 256
+            up. Each brings d of the M inducing values. A tensor that requires a gradient gets one.
+    """
+
+    def __init__(self, points: int | ArrayLike | None = None) -> None:
+        self.points: int | Tensor | None = None
+        if isinstance(points, Number):
+            require_count("points", points)
+        if points is not None:
+            self.points = (
+                int(points) if isinstance(points, Integral) else as_inputs(points, "points")
+            )
+        if isinstance(self.points, Tensor) and not len(self.points):
+            raise ValueError("points is empty.")
+
+    def __repr__(self) -> str:
+        count = f"<{len(self.points)} given>" if isinstance(self.points, Tensor) else self.points
+        return "Inducing()" if count is None else f"Inducing(points={count})"
+
+    def _count(self, problem: Problem) -> int:
+        """Of the points, or the least if that is open. Raises `MemoryError` if they cannot fit."""
+        x, points = problem.x, self.points
+        count = len(points) if isinstance(points, Tensor) else min(points or FIRST_COUNT, len(x))
+        size = count * problem.data.d
+        require_memory(
+            12 * size**2 * x.element_size() * (1 + problem.data.dtype.is_complex),
+            x.device,
+            f"solver={self}, with {size:,} inducing values,",
+            "Use fewer points.",
+        )
+        return count
+
+    @torch.no_grad()
+    def enough(self, problem: Problem) -> int:
+        """The count, doubled from 256, at which little of the variance is missed in a sample."""
+        count, data = self._count(problem), problem.data
+        sample = replace(problem, data=data.take(some(data.layout.rows, 1000)))
+        while count < len(problem.x) and 2 * count * data.d <= _VALUES:
+            if self._summarise(sample, spread_out(problem.x, count), None)[1] <= _MISSED:
+                break
+            count *= 2
+        return min(count, len(problem.x))
+
+    def _points(self, problem: Problem) -> Tensor:
+        x, points, count = problem.x, self.points, self._count(problem)
+        if not isinstance(points, Tensor):
+            return spread_out(x, self.enough(problem) if points is None else count)
+        if points.shape[1] != x.shape[1] and not problem.kernel.ragged:
+            raise ValueError(
+                f"The inducing points have {points.shape[1]} columns, but x {x.shape[1]}."
+            )
+        return points.to(x).clone()
+
+    def _flops(self, problem: Problem, count: int) -> float:
+        size = problem.data.d * count
+        return problem.data.y.numel() * size * (4.0 * size + 1000) + 20.0 * size**3
+
+    def cost(self, problem: Problem) -> float:
+        return self._flops(problem, self._count(problem))
+
+    def log_prob(self, problem: Problem) -> Tensor:
+        return self.condition(problem.frozen()).bound
+
+    def condition(self, problem: Problem, known: Variational | None = None) -> Variational:
+        chosen = known is not None and not isinstance(self.points, Tensor)
+        z = known.points if known is not None and chosen else self._points(problem)
+        return self._summarise(problem, z, None if known is None else known.sums)[0]
+
+    def _summarise(
+        self, problem: Problem, z: Tensor, known: _Sums | None
+    ) -> tuple[Variational, float]:
+        """With the variance that the points z miss, as a share of the noise."""
+        rows = Rows(problem, self)
+        (factor, jitter), (white, logdet) = rows.factor_at(z), rows.whitener
+        whitened = on_rows(white, rows.residual)
+        sums = _sums(rows, whitened, z, factor, known)
+        inner = cholesky(sums.gram + identity(len(factor), sums.gram))
+        explained = half_solve(inner, sums.projection)
+        quadratic = squared_modulus(whitened).sum() - squared_modulus(explained).sum()
+        lost, size = sums.trace - sums.gram.trace().real, rows.system.size
+        exponent = quadratic + logdet + factor_logdet(inner) + lost
+        bound = gaussian_density(exponent, size, rows.residual.is_complex())
+        weights = half_solve(factor, half_solve(inner, explained, adjoint=True), adjoint=True)
+        missed = max(lost.item(), 0) / size
+        reason = (
+            f"solver={self} was asked for. The variance that its {len(factor):,} inducing values "
+            f"miss is {missed:.2g} of the noise, on average"
+        )
+        flops = self._flops(problem, len(z))
+        report = Report("inducing points", reason, flops, jitter, is_bound=True)
+        weights = weights.unflatten(0, (len(z), -1))
+        return Variational(problem, weights, z, factor, inner, sums, bound, report), missed

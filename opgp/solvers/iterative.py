@@ -3,7 +3,7 @@
 The preconditioner P never exceeds C, so r* P⁻¹ r bounds the error r* C⁻¹ r of a quadratic form.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -16,8 +16,7 @@ from ..linalg.inverse import Report
 from ..linalg.krylov import dots
 from ..linalg.matrices import mm, on_rows, squared_modulus
 from ..linalg.terms import Noise, Terms
-from .approximate import Iterative
-from .base import Conditioning, gaussian_density
+from .base import Conditioning, Solver, gaussian_density, require_count
 from .problem import Problem
 from .products import Gram
 from .rows import Rows
@@ -61,52 +60,6 @@ class MatrixFree(Conditioning):
     iterations: int
     has_prior_draws = False
 
-    @classmethod
-    def of(cls, problem: Problem, solver: Iterative, known: Self | None = None) -> Self:
-        rows = Rows(problem, solver)
-        if known is None:
-            krylov = Krylov(Rows(problem, solver), solver)
-            rhs = krylov.whiten(rows.residual.detach())
-            found = krylov.iterate(rhs)
-            residual = (found.residual.norm() / rhs.norm()).nan_to_num().item()
-            known = cls(
-                problem, rhs, krylov, krylov.restore(found.values), residual, found.iterations
-            )
-        krylov, solution = known.krylov, known.solution
-        if torch.is_grad_enabled():
-            change = rows.residual - _tangent(rows, krylov.workers, solution)
-            solution = _Hermitian.apply(krylov.solve, change, solution)
-        return replace(known, problem=problem, weights=rows.system.spread(solution))
-
-    @classmethod
-    def log_prob(cls, problem: Problem, solver: Iterative) -> Tensor:
-        """d log det C = E <P⁻¹ z, dC C⁻¹ z>, and d(r* C⁻¹ r) = 2 <α, dr> - <α, dC α>."""
-        problem = problem.frozen()
-        rows, krylov = Rows(problem, solver), Krylov(Rows(problem, solver), solver)
-        residual = rows.residual
-        smoothed, found, estimates = krylov.with_probes(krylov.whiten(residual.detach()))
-        solved = krylov.restore(found.values)
-        alpha = solved[..., :1]
-        # The quadratic form in its stationary form, whose error is of second order.
-        leftover = dots(found.values[..., :1], found.residual[..., :1]).sum()
-        exponent = (
-            krylov.workers.agree(dots(alpha, residual.detach()).sum() + leftover) + estimates.mean()
-        )
-        if torch.is_grad_enabled():
-            pull = torch.cat([-alpha, krylov.restore(smoothed) / solver.probes], -1)
-            exponent = exponent + dots(pull, _tangent(rows, krylov.workers, solved)).sum()
-            exponent = exponent + 2 * dots(alpha, residual - residual.detach()).sum()
-        return gaussian_density(exponent, rows.system.size, residual.is_complex())
-
-    @classmethod
-    @torch.no_grad()
-    def flops(cls, problem: Problem, solver: Iterative) -> float:
-        """For twenty iterations."""
-        rows = Rows(problem, solver)
-        preconditioner_points(rows, solver)
-        (n, d), count = rows.system.grid, len(rows.system.terms)
-        return 20.0 * count * n**2 * (300 + 2 * d * (solver.probes + 1))
-
     def detach(self) -> Self:
         return replace(self, weights=self.weights.detach())
 
@@ -118,7 +71,7 @@ class MatrixFree(Conditioning):
             "conjugate gradients",
             f"solver=Iterative was asked for. It took {self.iterations} iterations with a "
             f"preconditioner of rank {rank:,}{' shared by the outputs' * krylov.kronecker}",
-            self.flops(self.problem, krylov.solver),
+            krylov.solver.cost(self.problem),
             residual=self.residual,
             standard_error=krylov.logdet_error / (1 if self.weights.is_complex() else 2),
         )
@@ -179,3 +132,83 @@ class MatrixFree(Conditioning):
             raise ValueError("With a noise kernel, solver=Iterative draws no paths; use .sample.")
         system = self.krylov.system
         return system.spread(self.krylov.solve(system.simulate(values, noise)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Iterative(Solver):
+    """Conjugate gradients on kernel products in tiles: time quadratic and memory linear in n.
+
+    Args:
+        tolerance: by default 1e-6, or 1e-3 in single precision. A solve's true residual is at most
+            this fraction of its right-hand side, both in units of the noise. A variance is never
+            too small, and at most this fraction too large.
+        max_iterations: after which it raises `NotConverged`.
+        rank: of the Nyström preconditioner, which takes memory n · rank. By default 10 √n, or what
+            a quarter of the free memory holds.
+        probes: random vectors for the log-determinant, whose standard error is in the report.
+        generator: seeds them, once. By default every solver has the same ones.
+        distributed: whether to share each product among the processes of `torch.distributed`.
+            All must make the same calls on the same data.
+    """
+
+    tolerance: float | None = None
+    max_iterations: int = 1000
+    rank: int | None = None
+    probes: int = 16
+    generator: InitVar[torch.Generator | None] = None
+    distributed: bool = False
+    seed: int = field(default=0, init=False, repr=False)
+
+    def __post_init__(self, generator: torch.Generator | None) -> None:
+        if self.tolerance is not None and not 0 < self.tolerance < 1:
+            raise ValueError(f"tolerance must lie between 0 and 1, not {self.tolerance}.")
+        require_count("max_iterations", self.max_iterations)
+        require_count("rank", 1 if self.rank is None else self.rank)
+        require_count("probes", self.probes, 2)
+        if generator is not None:
+            seed = torch.randint(2**62, (), generator=generator, device=generator.device)
+            object.__setattr__(self, "seed", int(seed))
+
+    def condition(self, problem: Problem, known: MatrixFree | None = None) -> MatrixFree:
+        rows = Rows(problem, self)
+        wanted = rows.residual  # read before `Krylov` would read it without a graph
+        if known is None:
+            krylov = Krylov(rows, self)
+            rhs = krylov.whiten(wanted.detach())
+            found = krylov.iterate(rhs)
+            residual = (found.residual.norm() / rhs.norm()).nan_to_num().item()
+            known = MatrixFree(
+                problem, rhs, krylov, krylov.restore(found.values), residual, found.iterations
+            )
+        krylov, solution = known.krylov, known.solution
+        if torch.is_grad_enabled():
+            change = wanted - _tangent(rows, krylov.workers, solution)
+            solution = _Hermitian.apply(krylov.solve, change, solution)
+        return replace(known, problem=problem, weights=rows.system.spread(solution))
+
+    def log_prob(self, problem: Problem) -> Tensor:
+        """d log det C = E <P⁻¹ z, dC C⁻¹ z>, and d(r* C⁻¹ r) = 2 <α, dr> - <α, dC α>."""
+        problem = problem.frozen()
+        rows = Rows(problem, self)
+        residual, krylov = rows.residual, Krylov(rows, self)
+        smoothed, found, estimates = krylov.with_probes(krylov.whiten(residual.detach()))
+        solved = krylov.restore(found.values)
+        alpha = solved[..., :1]
+        # The quadratic form in its stationary form, whose error is of second order.
+        leftover = dots(found.values[..., :1], found.residual[..., :1]).sum()
+        exponent = (
+            krylov.workers.agree(dots(alpha, residual.detach()).sum() + leftover) + estimates.mean()
+        )
+        if torch.is_grad_enabled():
+            pull = torch.cat([-alpha, krylov.restore(smoothed) / self.probes], -1)
+            exponent = exponent + dots(pull, _tangent(rows, krylov.workers, solved)).sum()
+            exponent = exponent + 2 * dots(alpha, residual - residual.detach()).sum()
+        return gaussian_density(exponent, rows.system.size, residual.is_complex())
+
+    @torch.no_grad()
+    def cost(self, problem: Problem) -> float:
+        """For twenty iterations."""
+        rows = Rows(problem, self)
+        preconditioner_points(rows, self)
+        (n, d), count = rows.system.grid, len(rows.system.terms)
+        return 20.0 * count * n**2 * (300 + 2 * d * (self.probes + 1))

@@ -8,24 +8,17 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._utils.arrays import with_precision
-from .._utils.memory import SMALL
-from .._utils.modules import snapshot
+from .._utils.modules import evaluating, snapshot
 from ..data.layout import fold
 from ..data.observations import NoiseSource, Observations
 from ..kernels import Isotropic, OperatorKernel, as_operator_kernel
 from ..kernels.means import Mean
-from ..kernels.stationary import markov_terms
+from ..kernels.symbolic import markov_terms
 from ..linalg.matrices import diagonal, mm, sandwich
-from ..linalg.plans import Plan, Solver, cheapest, choose
-from ..linalg.state_space import has_noise
 from ..linalg.system import System
 from ..linalg.terms import DenseTerm, SeparableTerm, TensorTerm, Term, Terms, multiplied_out, total
-from .named import StateSpace
 
 Index = Tensor | slice | None
-
-_SHORT = 150  # points, below which a state space is never the cheapest
-_LONG = 1e12  # operations a step
 
 COMPLEX_MISMATCH = (
     "y, directions, mean or noise is complex, but the process is real. "
@@ -106,18 +99,27 @@ class Problem:
                 "Give the kernel a coupling of that size, or mark missing outputs with NaN."
             )
 
-    def _assemble(self, terms: Terms, solver: Solver | None) -> System:
-        if solver is None and len(terms) == 1 and isinstance(terms[0], TensorTerm):
+    def system(self, terms: Terms, *, factors: bool = False, folding: bool = True) -> System:
+        """The covariance of the observations, if these terms are the Gram matrix at x.
+
+        Args:
+            factors: whether a tensor product may stay in its factors.
+            folding: whether directions that all rows share, or that are learned, go into the terms.
+        """
+        if factors and len(terms) == 1 and isinstance(terms[0], TensorTerm):
             variance = self._isotropic_noise()
             if variance is not None:
                 return System(terms, variance.view(1, 1, 1))
         layout, matrices = self.data.layout, self.matrices
-        folded = layout.folded(matrices)
+        folded = layout.folded(matrices) if folding else None
+        if folding:
+            terms = tuple(fold(multiplied_out(term), folded, folded) for term in terms)
+        held = matrices is not None and folded is None and layout.directions != "none"
         return System(
-            tuple(fold(multiplied_out(term), folded, folded) for term in terms),
+            terms,
             self.noise(),
             layout.points if layout.cells is None else None,
-            matrices[layout.rows] if matrices is not None and layout.directions == "rows" else None,
+            matrices[layout.rows] if matrices is not None and held else None,
             layout.observed,
         )
 
@@ -165,11 +167,14 @@ class Problem:
         q = data.values.shape[1] if layout.cells is None else data.d
         return total(parts) if parts else self.x.new_zeros(1, q, q)
 
+    @torch.no_grad()
     def stand_ins(self) -> Terms:
         """Terms of the right kinds and sizes that take no memory, from the kernel at two points."""
         u, x = len(self.x), self.x[:2]
         terms: list[Term] = []
-        for term in self.terms(x, x, slice(2), slice(2)):
+        with evaluating(self.kernel):
+            few = self.terms(x, x, slice(2), slice(2))
+        for term in few:
             if isinstance(term, SeparableTerm | TensorTerm):
                 terms.append(replace(term, kernel=term.kernel[:1, :1].expand(u, u)))
             elif isinstance(term, DenseTerm):
@@ -178,44 +183,27 @@ class Problem:
                 terms.append(term.map(lambda side: side[:1].expand(u, -1, -1)))
         return tuple(terms)
 
-    def _chain(self, solver: Solver | None) -> System | None:
-        """The system as Markov terms, if it has that form and those are the way to solve it."""
-        asked, kernels = isinstance(solver, StateSpace), [(self.kernel, None), *self.noise_kernels]
-        if not asked and (solver is not None or len(self.x) < _SHORT or self.x.shape[1] > 1):
+    def gram(self) -> Terms:
+        """`terms` at all the points."""
+        return self.terms(self.x, self.x, slice(None), slice(None))
+
+    def chain(self) -> Terms | None:
+        """`gram` as Markov terms, or None if it has no such form."""
+        kernels = [self.kernel, *(kernel for kernel, _ in self.noise_kernels)]
+        partial = any(weights is not None for _, weights in self.noise_kernels)
+        if partial or self.data.layout.directions == "learned":
             return None
-        parts = [markov_terms(k, self.x, self.x) if w is None else None for k, w in kernels]
-        if None in parts or self.data.layout.directions == "learned":
-            if asked:
-                raise ValueError(
-                    "solver=StateSpace() needs one column in x, kernels that are sums of separable "
-                    "Matérn terms and act on all rows, and directions that need no gradient."
-                )
-            return None
-        terms = tuple(term for part in parts for term in part or ())
-        for term in terms:
+
+        def at(x: Tensor) -> Terms | None:
+            return markov_terms(tuple(term for kernel in kernels for term in kernel.lower(x, x)))
+
+        with torch.no_grad(), evaluating(self.kernel):  # other terms are costly at all the points
+            if at(self.x[:2]) is None:
+                return None
+        terms = at(self.x)
+        for term in terms or ():
             self._require_outputs((term,), "kernel")
-        system = self._assemble(terms, solver)
-        if asked:
-            return system
-        with torch.no_grad():
-            own, rival = (cheapest(s) for s in (system, self._assemble(self.stand_ins(), None)))
-            # The filter loses digits where noise vanishes, so a matrix that fits is then preferred.
-            return system if own < rival and (rival > _LONG or has_noise(system)) else None
-
-    @torch.no_grad()
-    def plan(self, solver: Solver | None = None) -> Plan:
-        """The exact solver and its cost, without the Gram matrix. Raises if memory is short."""
-        return choose(self._chain(solver) or self._assemble(self.stand_ins(), solver), solver)[0]
-
-    def system(self, solver: Solver | None = None) -> System:
-        return self._chain(solver) or self.matrix_system(solver)
-
-    def matrix_system(self, solver: Solver | None = None) -> System:
-        """With the kernels evaluated."""
-        if 8 * len(self.x) ** 2 > SMALL / 4:
-            with torch.no_grad():  # refuses first
-                choose(self._assemble(self.stand_ins(), solver), solver)
-        return self._assemble(self.terms(self.x, self.x, slice(None), slice(None)), solver)
+        return terms
 
     def residual(self, system: System) -> Tensor:
         """y less its prior mean, as one of the system's vectors; complex if the process is."""

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ..kernels.stationary import Stationary, stationary_terms
+from ..kernels.symbolic import Stationary, stationary_parts
 from ..linalg.matrices import by_parts, on_outputs, slices
 from ..linalg.terms import DenseTerm, total
 from .deferred import deferred
@@ -58,22 +58,25 @@ class Gram:
 
     @cached_property
     @torch.no_grad()
-    def stationary(self) -> list[Stationary] | None:
-        """The terms, if the fused product can take them all."""
-        problem = self.rows.problem
-        if problem.noise_kernels or self.x.shape[1] > FUSED_COLUMNS or not find_spec("triton"):
+    def stationary(self) -> list[tuple[Stationary, Tensor]] | None:
+        """The profiles and couplings, if the fused product can take them all."""
+        problem, few = self.rows.problem, self.x[:2]
+        if problem.noise_kernels or not find_spec("triton"):
             return None
-        return stationary_terms(problem.kernel, self.x)
+        parts = stationary_parts(problem.kernel.lower(few, few))
+        if parts is None or any(part.left.shape[1] > FUSED_COLUMNS for part, _ in parts):
+            return None
+        return stationary_parts(problem.kernel.lower(self.x, self.x))
 
     @torch.no_grad()
     def fused(self, vectors: Tensor) -> Tensor:
         """The same as `tiled`, by Triton."""
         from ..linalg.fused import fused_product
 
-        own, centred, parts = self.workers.share(len(self.x)), self.x - self.x[:1], []
-        for nu, rates, coupling in self.stationary or ():
-            scaled, mixed = centred * rates, on_outputs(coupling, vectors)
-            product = partial(fused_product, scaled[own.start : own.stop], scaled, nu=nu)
+        own, parts = self.workers.share(len(self.x)), []
+        for profile, coupling in self.stationary or ():
+            scaled, mixed = profile.scaled()[0], on_outputs(coupling, vectors)
+            product = partial(fused_product, scaled[own.start : own.stop], scaled, nu=profile.nu)
             parts.append(
                 by_parts(product, mixed.flatten(1), real=True).unflatten(1, mixed.shape[1:])
             )

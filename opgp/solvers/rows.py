@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..linalg.factorization import whitener
 from ..linalg.matrices import NotPositiveDefinite, cholesky, diagonal, jitters
-from ..linalg.plans import Solver
 from ..linalg.system import System
 from ..linalg.terms import flatten, tensors_of, total
+from .base import Solver
 from .deferred import leaves_of
 from .problem import Problem
 
@@ -28,17 +28,7 @@ class Rows:
     @cached_property
     def system(self) -> System:
         """Its terms only stand in for the kernel, and it holds all directions itself."""
-        problem, layout = self.problem, self.problem.data.layout
-        with torch.no_grad():
-            terms = problem.stand_ins()
-        matrices = None if layout.directions == "none" else problem.matrices
-        return System(
-            terms,
-            problem.noise(),
-            layout.points if layout.cells is None else None,
-            None if matrices is None else matrices[layout.rows],
-            layout.observed,
-        )
+        return self.problem.system(self.problem.stand_ins(), folding=False)
 
     @cached_property
     def residual(self) -> Tensor:

@@ -5,7 +5,7 @@ factor of the scalar kernel preconditions all.
 """
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,12 @@ from ..linalg.decoupled import sole_separable
 from ..linalg.krylov import LowRank, Solution, conjugate_gradients, dots, log_quadratures
 from ..linalg.matrices import half_solve, mm, on_rows, sandwich, slices
 from ..linalg.terms import multiplied_out, total
-from .approximate import Iterative
 from .products import Gram
 from .rows import Rows, padded_factor, tile_size
 from .workers import Workers
+
+if TYPE_CHECKING:
+    from .iterative import Iterative
 
 
 def _is_kronecker(rows: Rows) -> bool:
@@ -27,7 +29,7 @@ def _is_kronecker(rows: Rows) -> bool:
     return plain and sole_separable(system.terms) is not None
 
 
-def preconditioner_points(rows: Rows, solver: Iterative) -> int:
+def preconditioner_points(rows: Rows, solver: "Iterative") -> int:
     """How many points the preconditioner takes."""
     system, device = rows.system, rows.problem.x.device
     (n, q), (u, d) = system.shape, system.grid
@@ -48,17 +50,19 @@ class Krylov:
     """C⁻¹, at fixed values of everything."""
 
     @torch.no_grad()
-    def __init__(self, rows: Rows, solver: Iterative) -> None:
-        self.solver, self.workers, self.system = solver, Workers(solver.distributed), rows.system
-        self.gram, (self.white, self.noise_logdet) = Gram(rows, self.workers), rows.whitener
+    def __init__(self, rows: Rows, solver: "Iterative") -> None:
+        self.solver, self.workers = solver, Workers(solver.distributed)
+        self.system, self.gram = rows.system.detach(), Gram(rows, self.workers)
+        self.white, self.noise_logdet = (part.detach() for part in rows.whitener)
         x, self.kronecker = rows.problem.x, _is_kronecker(rows)
         self.tolerance = solver.tolerance or (1e-6 if x.dtype == torch.float64 else 1e-3)
-        probe = total(term.dense() for term in rows.problem.terms(x[:2], x[:2]))
-        self.workers.require_same(x, rows.residual, self.system.noise, probe)
+        if solver.distributed:
+            probe = total(term.dense() for term in rows.problem.terms(x[:2], x[:2]))
+            self.workers.require_same(x, rows.residual, self.system.noise, probe)
         count = int(
             self.workers.agree(torch.tensor(preconditioner_points(rows, solver), device=x.device))
         )
-        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
         chosen, gains = order[:count].to(x.device), x.new_ones(1)
         if self.kronecker:
             coupling = multiplied_out(self.system.terms[0]).tensors[1]
@@ -76,7 +80,7 @@ class Krylov:
             return total(term.dense() for term in terms).flatten(2)
 
         factor, (n, q) = padded_factor(cross(chosen).flatten(0, 1))[0], system.shape
-        points = torch.arange(n, device=x.device) if system.points is None else system.points
+        points = system.point_of_row
         dtype = factor.dtype if self.kronecker else torch.promote_types(factor.dtype, system.dtype)
         features = factor.new_empty(n, 1 if self.kronecker else q, len(factor), dtype=dtype)
         for part in slices(n, 4 * tile_size(x.device) // features[0].numel() + 1):

@@ -6,7 +6,8 @@ from gpytorch import kernels as stock
 
 import opgp
 from opgp import kernels
-from opgp.kernels.scalar import distances_by_column, scalar_gram
+from opgp.kernels.scalar import scalar_gram
+from opgp.linalg.stationary import distances_by_column
 from opgp.linalg.terms import SeparableTerm
 from tests.catalogue import KERNELS, normal, points, positive, scalar
 from tests.reference import assert_close, assert_same_gradients

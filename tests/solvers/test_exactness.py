@@ -8,13 +8,14 @@ import torch
 import opgp
 from opgp import solvers
 from opgp.linalg.plans import plans
+from opgp.solvers.choice import Requested
 from tests.catalogue import DATA, KERNELS, normal, points, problem
 from tests.reference import assert_close, assert_same_gradients
 
 COMPLEX = pytest.mark.parametrize("complex", [False, True], ids=["real", "complex"])
 
 
-class Exactly(solvers.Solver):
+class Exactly(Requested):
     def __init__(self, steps):
         self.steps = steps
 
@@ -23,7 +24,7 @@ class Exactly(solvers.Solver):
 
 
 def every_solver(case):
-    system = case.prior.problem(case.data).system().detach()
+    system = solvers.Automatic().system(case.prior.problem(case.data)).detach()
     return [Exactly(plan.steps) for plan in plans(system)]
 
 

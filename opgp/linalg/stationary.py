@@ -1,0 +1,91 @@
+"""Matrices of Matérn and RBF kernels, with a closed-form gradient.
+
+GPyTorch's own code keeps a dozen n² arrays for the backward pass, and gets distances from inner
+products, which leaves an error of √ε near zero: 1e-8 on the diagonal of a Matérn-1/2 matrix.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._utils.modules import first_order
+
+
+def matern_matrix(a: Tensor, b: Tensor, nu: float) -> Tensor:
+    """The profile of smoothness ν at the distances |a_i - b_j|. ν = ∞ is the RBF."""
+    return _Stationary.apply(a, b, nu)
+
+
+def distances(a: Tensor, b: Tensor) -> Tensor:
+    """Euclidean distances from differences, so that small ones are accurate. No gradient."""
+    if not a.is_cuda:
+        return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
+    return distances_by_column(a, b)  # CUDA's cdist starts a thread block for each pair
+
+
+def distances_by_column(a: Tensor, b: Tensor) -> Tensor:
+    squares = (a[..., :, None, 0] - b[..., None, :, 0]).square_()
+    for column in range(1, a.shape[-1]):
+        difference = a[..., :, None, column] - b[..., None, :, column]
+        squares.addcmul_(difference, difference)
+    return squares.sqrt_()
+
+
+def _pull(weights: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    """Σ_j weights_ij (other_j - own_i)."""
+    sums = weights @ torch.nn.functional.pad(other, (0, 1), value=1.0)
+    return (sums[..., :-1] - sums[..., -1:] * own).sum_to_size(own.shape)
+
+
+def squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """`distances` squared, with a gradient."""
+    return _SquaredDistances.apply(a, b)
+
+
+class _SquaredDistances(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return distances(a, b).square_()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        centre = ctx.saved_tensors[1].detach().flatten(end_dim=-2)[:1].sum(0)
+        a, b = (side - centre for side in ctx.saved_tensors)
+        return -2 * _pull(upstream, a, b), -2 * _pull(upstream.mT, b, a)
+
+
+class _Stationary(torch.autograd.Function):
+    """k(r) at r = |a_i - b_j|. With w = -k'(r)/r, the gradient in a_i is Σ_j w_ij (b_j - a_i)."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, nu: float) -> Tensor:
+        # Past this distance k is far below rounding; subnormal values would slow later products.
+        far = -2.5 * math.log(torch.finfo(a.dtype).eps)
+        r = distances(a, b).clamp_max_(math.sqrt(2 * far) if nu == math.inf else far)
+        ctx.factor, ctx.square = 1 / 3 if nu == 2.5 else 1.0, a is b
+        if nu == math.inf:
+            slope = value = r.square_().mul_(-0.5).exp_()
+        else:
+            slope = value = r.neg().exp_()
+        if nu == 0.5 and any(ctx.needs_input_grad):
+            # Points this close count as equal: 1/r would magnify the rounding in `_pull`.
+            slope = torch.div(value, torch.threshold_(r, 1e-9, math.inf), out=r)
+        elif nu == 1.5:
+            value = torch.addcmul(slope, slope, r, out=r)
+        elif nu == 2.5:
+            linear = slope * r
+            value = torch.addcmul(slope.add_(linear), linear, r, value=1 / 3, out=r)
+        ctx.save_for_backward(a, b, slope)
+        return value
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, slope = ctx.saved_tensors
+        weights = upstream * slope
+        if ctx.square:  # the diagonal cancels below, but would leave its rounding error
+            weights.diagonal(dim1=-2, dim2=-1).zero_()
+        return ctx.factor * _pull(weights, a, b), ctx.factor * _pull(weights.mT, b, a), None

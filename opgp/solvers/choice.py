@@ -1,0 +1,150 @@
+"""The exact solvers: the automatic choice among the plans, and requests for one of them."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .._utils.memory import SMALL
+from ..linalg.inverse import Inverse
+from ..linalg.plans import Plan, cheapest, choose
+from ..linalg.system import System
+from .base import Solver, gaussian_density
+from .exact import Exact
+from .problem import Problem
+
+_SHORT = 150  # points, below which a state space is never the cheapest
+_LONG = 1e12  # operations a step
+
+
+class Automatic(Solver):
+    """The cheapest exact method that fits in memory. `solver=None` stands for it."""
+
+    exact = True
+
+    @property
+    def _request(self) -> "Requested | None":
+        return None
+
+    def _chain(self, problem: Problem) -> System | None:
+        """The system as Markov terms, if it has that form and those are the way to solve it."""
+        if len(problem.x) < _SHORT or (terms := problem.chain()) is None:
+            return None
+        system = problem.system(terms)
+        with torch.no_grad():
+            own, rival = cheapest(system), cheapest(self._sized(problem))
+            # The filter loses digits where noise vanishes, so a matrix that fits is then preferred.
+            return system if own < rival and (rival > _LONG or system.has_noise(1e-8)) else None
+
+    @torch.no_grad()
+    def _sized(self, problem: Problem) -> System:
+        return problem.system(problem.stand_ins(), factors=self._request is None)
+
+    def matrix_system(self, problem: Problem) -> System:
+        """With the kernels evaluated, unless that is refused for its size."""
+        if 8 * len(problem.x) ** 2 > SMALL / 4:
+            choose(self._sized(problem), self._request)
+        return problem.system(problem.gram(), factors=self._request is None)
+
+    def system(self, problem: Problem) -> System:
+        """The covariance of the observations, in the form in which it is solved."""
+        return self._chain(problem) or self.matrix_system(problem)
+
+    @torch.no_grad()
+    def cost(self, problem: Problem) -> float:
+        return choose(self._chain(problem) or self._sized(problem), self._request)[0].flops
+
+    def log_prob(self, problem: Problem) -> Tensor:
+        system = self.system(problem)
+        residual = problem.residual(system)
+        quadratic, logdet = Inverse.of(system, self._request).quadratic_logdet(residual)
+        return gaussian_density(quadratic[0] + logdet, system.size, residual.is_complex())
+
+    def condition(self, problem: Problem, known: Exact | None = None) -> Exact:
+        system = self.system(problem)
+        # Noise that needs a gradient in each row has a block for each.
+        if known is not None and system.noise.shape == known.inverse.system.noise.shape:
+            inverse = known.inverse.attach(system)
+        else:
+            inverse = Inverse.of(system, self._request)
+        return Exact(problem, system.spread(inverse.solve(problem.residual(system))), inverse)
+
+
+def as_solver(solver: Solver | None) -> Solver:
+    if not isinstance(solver, Solver | None):
+        raise TypeError(f"solver must be None or such as opgp.solvers.Dense(), not {solver!r}.")
+    return solver or Automatic()
+
+
+class Requested(Automatic):
+    """A request for one method. Gaps and repeated points are handled around it as needed."""
+
+    step: ClassVar[str]
+
+    @property
+    def _request(self) -> "Requested":
+        return self
+
+    def _chain(self, problem: Problem) -> System | None:
+        return None
+
+    def accepts(self, plan: Plan) -> bool:
+        return self.step in plan.steps
+
+
+class Dense(Requested):
+    """One Cholesky factorization of all observed values. It applies to everything."""
+
+    def accepts(self, plan: Plan) -> bool:
+        return plan.steps == ("dense",)
+
+
+class Eigen(Requested):
+    """An eigendecomposition of the scalar kernel, for one separable term and many outputs."""
+
+    step = "eigendecomposition"
+
+
+class Band(Requested):
+    """A reduction of the scalar kernel to a band, for one separable term and several outputs."""
+
+    step = "band"
+
+
+class PerOutput(Requested):
+    """One Cholesky factorization per output, for separable terms whose couplings commute."""
+
+    step = "Cholesky per output"
+
+
+class Independent(Requested):
+    """One Cholesky factorization per output, for diagonal couplings with any variances and gaps."""
+
+    step = "independent outputs"
+
+
+class LowRankMixing(Requested):
+    """A projection of the data onto the joint range of low-rank couplings."""
+
+    step = "low-rank mixing"
+
+
+class StateSpace(Requested):
+    """A Kalman filter and smoother, for one input column and sums of separable Matérn terms."""
+
+    def accepts(self, plan: Plan) -> bool:
+        return True  # the system that it builds has no other plans
+
+    def _chain(self, problem: Problem) -> System:
+        if (terms := problem.chain()) is None:
+            raise ValueError(
+                "solver=StateSpace() needs one column in x, kernels that are sums of separable "
+                "Matérn terms and act on all rows, and directions that need no gradient."
+            )
+        return problem.system(terms)
+
+
+class Woodbury(Requested):
+    """The Woodbury identity, for kernels with factored terms."""
+
+    step = "Woodbury"
