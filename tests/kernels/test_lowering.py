@@ -104,10 +104,6 @@ def test_a_subclass_that_redefines_blocks_is_evaluated_by_them():
     assert_close(opgp.GaussianProcess(Doubled(base(), B)).log_prob(data), dense.log_prob())
 
 
-def grid(**options):
-    return stock.GridInterpolationKernel(stock.RBFKernel(), 40, num_dims=2, **options)
-
-
 STOCK = {
     "scale of multitask": lambda: stock.ScaleKernel(
         stock.MultitaskKernel(stock.RBFKernel(), 2), active_dims=[0]
@@ -118,7 +114,9 @@ STOCK = {
     ),
     "gradients": lambda: stock.RBFKernelGrad(active_dims=[0]),
     "scale of gradients": lambda: stock.ScaleKernel(stock.RBFKernelGrad(active_dims=[1])),
-    "grid": lambda: grid(grid_bounds=[(-0.5, 1.5)] * 2),
+    "grid": lambda: stock.GridInterpolationKernel(
+        stock.RBFKernel(), 40, grid_bounds=[(-0.5, 1.5)] * 2
+    ),
 }
 
 
@@ -141,11 +139,12 @@ def test_a_kernel_that_caches_its_grid_follows_its_parameters():
 
 
 def test_a_grid_that_follows_the_points_is_the_kernel_it_stands_for():
-    kernel, x = grid().double().eval(), points(12)
+    kernel = stock.GridInterpolationKernel(stock.RBFKernel(), 100, num_dims=1).double().eval()
+    x = points(12)[:, :1]
     expected = kernel(x).to_dense()
     law = opgp.GaussianProcess(kernel).predict(x)
-    assert_close(law.covariance.view(12, 12), expected, 5e-3)
-    assert_close(law.variance[:, 0], expected.diagonal(), 5e-3)
+    assert_close(law.covariance.view(12, 12), expected, 1e-4)
+    assert_close(law.variance[:, 0], expected.diagonal(), 1e-4)
 
 
 def test_the_columns_of_a_multitask_kernel_s_child_are_honoured():
