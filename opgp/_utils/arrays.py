@@ -34,13 +34,14 @@ def _as_array(value: ArrayLike, name: str) -> np.ndarray:
         array = np.ma.asanyarray(value)
     except ValueError as error:
         raise ValueError(f"{name} has rows of different lengths; pad them to one.") from error
-    if array.dtype.kind in "mM":
+    cell_types = set(map(type, array.flat)) if array.dtype.kind == "O" else set()
+    if array.dtype.kind in "mM" or cell_types & {np.datetime64, np.timedelta64}:
         raise TypeError(f"{name} holds dates or durations; convert them to numbers, e.g. days.")
     if value is None or array.dtype.kind not in "biufcO":
         found = "None" if value is None else f"values of type {array.dtype}"
         raise TypeError(f"{name} must hold numbers, but got {found}.")
-    is_complex = array.dtype.kind == "c" or (
-        array.dtype.kind == "O" and any(isinstance(item, complex) for item in array.flat)
+    is_complex = array.dtype.kind == "c" or any(
+        issubclass(cell_type, complex | np.complexfloating) for cell_type in cell_types
     )
     dtype = {"f": "f", "F": "F"}.get(array.dtype.char, "D" if is_complex else "d")
     try:
@@ -77,12 +78,17 @@ def as_inputs(x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor
 
 def as_indices(value: ArrayLike, name: str, count: float = math.inf) -> Tensor:
     """Whole numbers from 0 to count - 1."""
-    numbers = as_tensor(value, name).detach()
-    bad = (numbers != numbers.real.round()) | ~((numbers.real >= 0) & (numbers.real < count))
+    numbers, limit = as_tensor(value, name).detach(), min(count, 2.0**63)
+    bad = (numbers != numbers.real.round()) | ~((numbers.real >= 0) & (numbers.real < limit))
     if bad.any():
-        span = "≥ 0" if count == math.inf else f"from 0 to {count - 1}"
+        found = numbers[bad][0].cpu().numpy()[()]  # NumPy prints the digits of its own precision
+        span = (
+            "≥ 0"
+            if count == math.inf and not found.real >= limit
+            else f"from 0 to {int(limit) - 1}"
+        )
         raise ValueError(
-            f"{name}{first_index(bad)} is {numbers[bad][0].item():g}; "
+            f"{name}{first_index(bad)} is {str(found).removesuffix('.0')}; "
             f"it must be a whole number {span}."
         )
     return numbers.real.long()

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from collections import Counter
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from .._utils.arrays import as_tensor
 Columns = dict[str, Any]  # narwhals' Series, or arrays
 _TIMES = datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64
 _NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?")
-_DAY = np.timedelta64(1, "D")
+_DAY = 86_400
+_PER_SECOND = {unit: 1000**i for i, unit in enumerate(["s", "ms", "us", "ns", "ps", "fs", "as"])}
+_ZONED, _UNZONED = "times with a zone", "times without a zone"
 
 
 def columns_of(value: Any, name: str) -> Columns | None:
@@ -26,8 +29,11 @@ def columns_of(value: Any, name: str) -> Columns | None:
         value = value.to_frame(index=False) if value.nlevels > 1 else value.to_series()
     if isinstance(value, np.ndarray | list | tuple):
         value = np.ravel(value) if getattr(value, "shape", ())[1:] == (1,) else value
-        first = value[0] if getattr(value, "ndim", 1) and len(value) else None
-        return {name: np.asarray(value)} if isinstance(first, _TIMES) else None
+        if isinstance(value, np.ndarray) and (value.ndim != 1 or value.dtype != object):
+            return {name: value} if value.ndim == 1 and value.dtype.kind in "mM" else None
+        first = next((cell for cell in value if _kind(cell) or isinstance(cell, _TIMES)), None)
+        # Cells keep their own units, since NumPy's common unit may not reach them all.
+        return {name: np.fromiter(value, object)} if isinstance(first, _TIMES) else None
     table = nw.from_native(value, pass_through=True, allow_series=True)
     if isinstance(table, nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame; collect it first.")
@@ -43,50 +49,132 @@ def columns_of(value: Any, name: str) -> Columns | None:
     return columns
 
 
-def _values(column: nw.Series | np.ndarray, label: str) -> tuple[np.ndarray, bool]:
-    """Numbers with NaN for nulls, or NumPy's times; and whether those had a time zone."""
+class _Values(NamedTuple):
+    """The contents of a column, with NaN for nulls.
+
+    Times (since 1970, in UTC if they have a zone) and durations are `whole` seconds plus a
+    `fraction` of one. Unlike a count of nanoseconds, their differences cannot overflow.
+    """
+
+    kind: str
+    whole: np.ndarray
+    fraction: np.ndarray | float = 0.0
+
+
+def _values(column: nw.Series | np.ndarray, label: str) -> _Values:
     zoned = False
     if isinstance(column, nw.Series):
-        dtype = column.dtype
+        dtype, nulls = column.dtype, column.is_null().to_numpy()
         if isinstance(dtype, nw.Datetime) and (zoned := dtype.time_zone is not None):
             column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        if column.is_null().all() and not dtype.is_temporal():
-            return np.full(len(column), np.nan), False
-        if dtype in (nw.String, nw.Categorical, nw.Enum):
-            present = column.drop_nulls().to_list()
-            found = "categories" if dtype != nw.String else "text"
-            example = next(
-                (item for item in present if not _NUMBER.fullmatch(str(item))), present[0]
-            )
-            raise TypeError(_not_numeric(label, f"{found} such as {example!r}"))
+        if nulls.all() and not dtype.is_temporal():
+            return _Values("numbers", np.full(len(column), np.nan))
+        if dtype in (nw.Categorical, nw.Enum):
+            cells = column.to_list()
+            raise _not_numeric(label, "categories", {i: cells[i] for i in np.flatnonzero(~nulls)})
         if (dtype.is_numeric() and dtype != nw.Decimal) or dtype == nw.Boolean:
             column = column.cast(nw.Float64)
-        nulls, column = column.is_null().to_numpy(), column.to_numpy()
-        column = np.where(nulls, np.array(None), column) if column.dtype == object else column
-    if column.dtype != object:
-        return column, zoned
-    present = [item for item in column if item is not None]
-    if all(isinstance(item, datetime.date) for item in present):
-        zones = {getattr(item, "tzinfo", None) is not None for item in present}
-        if len(zones) > 1:
-            raise ValueError(f"{label} mixes times with and without a time zone.")
-        if zoned := zones.pop():
-            column = np.array(
-                [t and t.astimezone(datetime.UTC).replace(tzinfo=None) for t in column]
-            )
-        return column.astype("datetime64[us]"), zoned
-    if all(isinstance(item, datetime.timedelta) for item in present):
-        return column.astype("timedelta64[us]"), False
-    for item in present:
-        if not isinstance(item, Number | np.bool_):
-            raise TypeError(_not_numeric(label, repr(item)))
-    return as_tensor(column, label).numpy(), False
+        array = column.to_numpy()
+    else:
+        array, nulls = np.ma.getdata(column), np.ma.getmaskarray(column)
+    if array.dtype.kind in "biufc":
+        return _Values("numbers", array)
+    if array.dtype.kind in "mM":
+        whole, fraction = _seconds(array, label)
+        kind = "durations" if array.dtype.kind == "m" else _UNZONED
+        found = _Values(kind, np.where(nulls, np.nan, whole), fraction)
+    else:
+        found = _from_cells(np.where(nulls, np.array(None), array), label)
+    return found._replace(kind=_ZONED) if zoned else found
 
 
-def _not_numeric(label: str, example: str) -> str:
-    return (
-        f"{label} is not numeric: it holds {example}. Convert it to numbers or dates (periods "
-        "by to_timestamp), drop it, or, if it says which output a row holds, name it as task=."
+def _seconds(times: np.ndarray, label: str) -> tuple[np.ndarray, np.ndarray]:
+    """NumPy's times or durations, of any unit, as whole seconds and fractions of one."""
+    unit, code = np.datetime_data(times.dtype)[0], times.dtype.kind
+    if code == "m" and unit in ("Y", "M", "generic") and not np.isnat(times).all():
+        raise TypeError(f"{label} holds {times.dtype}, which has no fixed length; use days.")
+    unit = unit if unit in _PER_SECOND else "s"
+    whole, rest = np.divmod(times.astype(f"{code}8[{unit}]").astype(np.int64), _PER_SECOND[unit])
+    return np.where(np.isnat(times), np.nan, whole), rest / _PER_SECOND[unit]
+
+
+def _kind(cell: Any) -> str | None:
+    """What a Python object in a column is. None for a null of any library."""
+    if cell is None or type(cell).__name__ == "NAType":
+        return None
+    if not isinstance(cell, _TIMES | Number | np.bool_):
+        return "text" if isinstance(cell, str) else "objects"
+    if cell != cell:  # NaN and NaT
+        return None
+    if isinstance(cell, datetime.timedelta | np.timedelta64):
+        return "durations"
+    if isinstance(cell, _TIMES):
+        return _UNZONED if getattr(cell, "tzinfo", None) is None else _ZONED
+    return "numbers"
+
+
+def _numpy_time(cell: Any) -> np.datetime64 | np.timedelta64:
+    """A time or a duration at its own resolution, in UTC if it has a zone."""
+    if hasattr(cell, "to_numpy"):  # pandas' scalars have nanoseconds, which their bases lack
+        return cell.to_numpy()
+    if isinstance(cell, datetime.timedelta | np.timedelta64):
+        return np.timedelta64(cell)
+    if getattr(cell, "tzinfo", None) is None:
+        return np.datetime64(cell)
+    return np.datetime64(cell.replace(tzinfo=None)) - np.timedelta64(cell.utcoffset())
+
+
+def _from_cells(cells: np.ndarray, label: str) -> _Values:
+    """Reads a column of Python objects, which must all be of one kind."""
+    rows: dict[str, list[int]] = {}
+    for row, cell in enumerate(cells):
+        if kind := _kind(cell):
+            rows.setdefault(kind, []).append(row)
+    for kind in "text", "objects":
+        if kind in rows:
+            raise _not_numeric(label, kind, {row: cells[row] for row in rows[kind]})
+    kind, *others = sorted(rows, key=lambda kind: -len(rows[kind])) or ["numbers"]
+    if others:
+        row, zones = rows[others[-1]][0], {kind, others[-1]} == {_ZONED, _UNZONED}
+        raise (ValueError if zones else TypeError)(
+            f"{label} mixes {kind} and {others[-1]}, such as {cells[row]!r} in row {row}, "
+            "counting from 0."
+        )
+    present = rows.get(kind, [])
+    if kind == "numbers":
+        filled = np.full(len(cells), np.nan, object)
+        filled[present] = cells[present]
+        return _Values(kind, as_tensor(filled, label).numpy())
+    by_unit: dict[np.dtype, dict[int, Any]] = {}
+    for row in present:
+        time = _numpy_time(cells[row])
+        by_unit.setdefault(time.dtype, {})[row] = time
+    parts = np.full((2, len(cells)), np.nan)
+    for times in by_unit.values():
+        parts[:, list(times)] = _seconds(np.array(list(times.values())), label)
+    return _Values(kind, *parts)
+
+
+def _not_numeric(label: str, found: str, cells: dict[int, Any]) -> TypeError:
+    """Quotes the likeliest cause among `cells`, which are keyed by their rows.
+
+    One stray cell makes a reader keep a whole column as text. So words come before cells with
+    digits, a rare pattern before a common one, and numbers last.
+    """
+    patterns = {
+        row: re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "0", str(cell))) for row, cell in cells.items()
+    }
+    counts = Counter(patterns.values())
+
+    def plausibility(row: int) -> tuple[bool, bool, int]:
+        is_number = _NUMBER.fullmatch(str(cells[row]).strip().lower()) is not None
+        return is_number, "0" in patterns[row], counts[patterns[row]]
+
+    row = min(cells, key=plausibility)
+    return TypeError(
+        f"{label} is not numeric: it holds {found} such as {cells[row]!r} in row {row}, counting "
+        "from 0. Drop any rows that are not data, and convert the column to numbers or dates "
+        "(periods by to_timestamp). If it says which output a row holds, name it as task=."
     )
 
 
@@ -99,42 +187,60 @@ class Input(NamedTuple):
 
     @classmethod
     def of(cls, name: str, column: nw.Series | np.ndarray) -> "Input":
-        values, zoned = _values(column, f"Column {name!r} of x")
-        if values.dtype.kind != "M":
-            return cls(name, "durations" if values.dtype.kind == "m" else "numbers")
-        origin = values[~np.isnat(values)].min(initial=values[0]).astype("datetime64[s]")
-        return cls(name, "times with a zone" if zoned else "times without a zone", str(origin))
+        """The origin of times is the earliest of them, rounded down to a second."""
+        kind, whole, _ = _finite_values(column, name)
+        timed = kind in (_ZONED, _UNZONED)
+        return cls(name, kind, str(np.datetime64(int(whole.min()), "s")) if timed else None)
+
+    @property
+    def _start(self) -> int:
+        """The origin, in seconds since 1970."""
+        return 0 if self.origin is None else int(np.datetime64(self.origin, "s").astype(np.int64))
 
     def read(self, column: nw.Series | np.ndarray) -> np.ndarray:
-        label = f"Column {self.name!r} of x"
+        """The column as numbers (n,). It must be finite, and of the kind that was fitted."""
         if not len(column):
             return np.zeros(0)
-        values, kind = _values(column, label)[0], Input.of(self.name, column).kind
-        if (bad := ~np.isfinite(values)).any():
-            raise ValueError(
-                f"{label} is missing or infinite in row {bad.argmax()}, counting from 0; inputs "
-                "must be finite, so drop or fill that row."
-            )
+        kind, whole, fraction = _finite_values(column, self.name)
         if kind != self.kind:
-            raise TypeError(f"{label} holds {kind}, but the model was fitted to {self.kind}.")
-        values = values if self.origin is None else values - np.datetime64(self.origin)
-        return values if kind == "numbers" else values / _DAY
+            raise TypeError(
+                f"Column {self.name!r} of x holds {kind}, but the model was fitted to {self.kind}."
+            )
+        return whole if kind == "numbers" else (whole - self._start + fraction) / _DAY
 
     def restore(self, days: np.ndarray) -> np.ndarray:
-        """The inverse of `read`, for times."""
+        """The inverse of `read` for times, in the finest unit that `days` resolve."""
         if self.origin is None:
             return days
-        return np.datetime64(self.origin) + (days * 864e8).round().astype("timedelta64[us]")
+        seconds = days.astype(float) * _DAY
+        span = np.abs(seconds).max(initial=0)
+        # The offsets must be exact in a double, and the times must fit in 64 bits.
+        finest = min(2**50 / max(span, 1), 2**63 / (abs(self._start) + span + 1))
+        unit = next((unit for unit in ("ns", "us", "ms") if _PER_SECOND[unit] <= finest), "s")
+        offsets = (seconds * _PER_SECOND[unit]).round().astype(f"m8[{unit}]")
+        return np.datetime64(self._start, "s") + offsets
 
     def __str__(self) -> str:
         since = f" since {self.origin}{' UTC' * ('with a' in self.kind)}" if self.origin else ""
         return self.name if self.kind == "numbers" else f"{self.name} (days{since})"
 
 
+def _finite_values(column: nw.Series | np.ndarray, name: str) -> _Values:
+    label = f"Column {name!r} of x"
+    values = _values(column, label)
+    if (bad := ~np.isfinite(values.whole)).any():
+        untimed = values.kind == "numbers" and not any(isinstance(c, _TIMES) for c in column)
+        raise ValueError(
+            f"{label} is missing {'or infinite' if untimed else '(NaT)'} in row {bad.argmax()}, "
+            "counting from 0; inputs must be finite, so drop or fill that row."
+        )
+    return values
+
+
 def numbers(column_name: str, column: Any, name: str) -> np.ndarray:
     label = f"Column {column_name!r} of {name}"
-    values = _values(column, label)[0]
-    if values.dtype.kind in "mM":
+    kind, values, _ = _values(column, label)
+    if kind != "numbers":
         raise TypeError(f"{label} holds dates or durations, which only inputs may be.")
     if (bad := np.isinf(values)).any():
         raise ValueError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -12,6 +12,7 @@ from narwhals.dependencies import (
     is_into_series,
     is_pandas_dataframe,
     is_pandas_index,
+    is_pandas_series,
 )
 from torch import Tensor
 
@@ -27,19 +28,38 @@ def _select(columns: Columns, names: Sequence[str], value: Any, name: str) -> li
     return [columns[wanted] for wanted in names]
 
 
-def _require_same_index(**tables: Any) -> None:
+def _names_rows(index: Any, rows: Any) -> bool:
+    """Whether an index that is passed as data holds labels of the same sort as a table's `rows`.
+
+    Dates do not name numbered rows. Nor do integers, if they have a name that the row numbers
+    lack, or if the table is numbered from 0 and has none of them.
+    """
+    sorts = {(one.inferred_type, getattr(one, "tz", None) is None) for one in (index, rows)}
+    if len(sorts) > 1:
+        return False
+    if rows.inferred_type != "integer" or rows.name is not None:
+        return True
+    from_zero = np.array_equal(rows, np.arange(len(rows)))
+    return index.name is None and (not from_zero or index.isin(rows).any())
+
+
+def require_same_index(**tables: Any) -> None:
+    """Raises ValueError if pandas objects of one length label their rows differently."""
     found = {
         name: index for name, table in tables.items() if (index := index_of(table)) is not None
     }
-    bare = any(map(is_pandas_index, tables.values()))
-    for (first, one), (second, other) in pairwise(found.items()):
-        # An index that is passed as x is data too, and need not label the other table.
-        if bare and set(one) != set(other):
+    for (first, one), (second, other) in combinations(found.items(), 2):
+        if len(one) != len(other) or one.equals(other):
             continue
-        if len(one) == len(other) and not one.equals(other):
+        if is_pandas_index(tables[first]) and not _names_rows(one, other):
+            continue
+        if is_pandas_index(tables[second]) and not _names_rows(other, one):
+            continue
+        if not one.astype(object).equals(other.astype(object)):  # as instants, whatever the zone
             raise ValueError(
                 f"{first} and {second} have different indexes, so it is unclear which rows belong "
-                "together. Align them, or call reset_index(drop=True) on both to pair by position."
+                "together. Align them. To pair them by position, call reset_index(drop=True) on "
+                "each table, and pass an index as a list."
             )
 
 
@@ -48,10 +68,11 @@ def _label(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _is_plain(key: Any) -> bool:
-    return (
-        all(map(_is_plain, key)) if isinstance(key, tuple) else isinstance(key, str | int | float)
-    )
+def _keys(y: Any) -> tuple[Any, ...] | None:
+    """pandas' own labels of the columns of y."""
+    if is_pandas_dataframe(y):
+        return tuple(y.columns.tolist())
+    return (y.name,) if is_pandas_series(y) and y.name not in (None, "") else None
 
 
 class Labels(NamedTuple):
@@ -66,9 +87,10 @@ class Labels(NamedTuple):
         table = values.numpy(force=True).reshape(len(values), values.shape[1:].numel())
         plain = [statistic] if values.ndim == 1 else map(str, range(table.shape[1]))
         columns = dict(zip(self.names or plain, table.T, strict=True))
-        native = nw.from_dict(columns, backend=self.backend or "pandas").to_native()  # type: ignore[arg-type]
+        frame = nw.from_dict(columns, backend=self.backend or "pandas")  # type: ignore[arg-type]
+        native = frame.to_native()
         if self.names and self.keys and is_pandas_dataframe(native):
-            native = type(native)(dict(zip(self.keys, table.T, strict=True)))
+            native.columns = nw.get_native_namespace(frame).Index(list(self.keys))
         return native if self.rows is None else native.set_axis(self.rows)
 
 
@@ -99,8 +121,7 @@ class Schema:
     @classmethod
     def of(cls, x: Any, y: Any, task: str | None) -> "Schema":
         inputs, outputs = columns_of(x, "x"), columns_of(y, "y")
-        names = None if outputs is None else tuple(outputs)
-        keys = tuple(y.columns.tolist()) if is_pandas_dataframe(y) else None
+        names, keys = (None, None) if outputs is None else (tuple(outputs), _keys(y))
         if task is not None:
             if inputs is None or (task := str(task)) not in inputs or len(inputs) < 2:
                 raise ValueError(
@@ -112,8 +133,7 @@ class Schema:
             by_name = {_label(value): value for value in found}
             names, keys = tuple(by_name), tuple(by_name.values())
         columns = tuple(Input.of(*pair) for pair in (inputs or {}).items() if len(pair[1]))
-        keys = keys if keys and _is_plain(keys) else None
-        return cls(columns or None, names, keys, task, backend_of(x) or backend_of(y))
+        return cls(columns or None, names, keys or None, task, backend_of(x) or backend_of(y))
 
     def points(self, x: Any) -> Any:
         """x as an array, with a table's columns in the order of the fit."""
@@ -148,7 +168,9 @@ class Schema:
         labels = list(map(_label, tasks(columns[self.task], self.task)))
         if unknown := [label for label in labels if label not in places]:
             raise ValueError(f"The model knows no task {unknown[0]!r}; it knows {list(places)}.")
-        return np.eye(len(places))[[places[label] for label in labels]]
+        picks = np.zeros((len(labels), len(places)))
+        picks[range(len(labels)), [places[label] for label in labels]] = 1
+        return picks
 
     def _table(self, table: Any, name: str, names: Sequence[str] | None) -> Any:
         """As an array, with the columns `names`. Those that it leaves out are gaps."""
@@ -156,11 +178,12 @@ class Schema:
             return table
         wide = is_into_dataframe(table)
         if names is not None and (wide or len(names) > 1):
-            if set(names) - set(columns) and (extra := [c for c in columns if c not in names]):
+            known, gaps = set(names), np.full(len(table), np.nan)
+            if known - set(columns) and (extra := [c for c in columns if c not in known]):
                 raise ValueError(
                     f"{name} has the column {extra[0]!r}, and not all of {list(names)}."
                 )
-            columns, wide = {c: columns.get(c, np.full(len(table), np.nan)) for c in names}, True
+            columns, wide = {c: columns.get(c, gaps) for c in names}, True
         found = np.column_stack([numbers(*pair, name) for pair in columns.items()])
         return found if wide and (names is not None or len(columns) > 1) else found[:, 0]
 
@@ -180,7 +203,8 @@ class Schema:
             raise ValueError(
                 "The index of noise fits both the rows and the outputs; pass a DataFrame."
             )
-        return self._table(noise, "noise", None)[[labels.index(name) for name in self.outputs]]
+        places = {label: i for i, label in enumerate(labels)}
+        return self._table(noise, "noise", None)[[places[name] for name in self.outputs]]
 
     def arrays(self, x: Any, y: Any, noise: Any, directions: Any) -> Arrays:
         """The data arguments of `fit`, `update` and `predict`."""
@@ -189,7 +213,7 @@ class Schema:
             raise ValueError(f"Pass either the column {self.task!r} or directions, not both.")
         rows = index_of(x if index_of(y) is None else y)
         each = self._by_output(noise, rows, len(points)) if is_into_series(noise) else None
-        _require_same_index(x=x, y=y, noise=noise if each is None else None, directions=directions)
+        require_same_index(x=x, y=y, noise=noise if each is None else None, directions=directions)
         names = (
             self.outputs if picks is None and (self.task is None or directions is None) else None
         )

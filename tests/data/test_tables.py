@@ -1,15 +1,20 @@
 """DataFrames give the result of clean arrays, or an error that names the column."""
 
+import cProfile
+import dataclasses
 import datetime
 import decimal
+import pstats
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import torch
 from gpytorch.kernels import MaternKernel
 
 import opgp
+from opgp.data.schema import Schema
 from tests.reference import assert_close
 
 RNG = np.random.default_rng(0)
@@ -186,3 +191,173 @@ def test_long_noise_is_by_task_and_uncorrelated():
     known, learned, latent = (law.point_covariance[0] for law in laws)
     assert_close(known - learned, np.diag([0.001, 0.5]))
     assert abs((learned - latent)[0, 1]) < 1e-12
+
+
+def inputs_of(x):
+    """The model of x, and the numbers that it holds for it."""
+    kernel = MaternKernel().requires_grad_(False)
+    found = opgp.fit(x, np.arange(len(x)) % 2, kernel=kernel)
+    return found, found.data.x[:, 0].numpy()
+
+
+CENTURIES = np.array(["1700-01-01", "1900-01-01", "2008-01-01"], "M8[D]")
+HOLDERS = {
+    "array": lambda a: a,
+    "list": list,
+    "series": pd.Series,
+    "objects": lambda a: pd.Series(list(a), dtype=object),
+    "arrow": lambda a: pl.Series(a).to_pandas(use_pyarrow_extension_array=True),
+    "scalars": lambda a: list(pd.Series(a)),
+    "polars": pl.Series,
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_times_that_span_centuries(hold):
+    times = CENTURIES.astype("M8[ns]")
+    found, days = inputs_of(hold(times))
+    assert days.tolist() == [0, 73048, 112494]
+    assert (found.schema.inputs[0].restore(days) == times).all()
+
+
+@pytest.mark.parametrize("unit", ["Y", "M", "D", "6h", "s", "10ms", "us", "ns"])
+def test_times_of_any_unit_meet_a_distant_origin(unit):
+    found, _ = inputs_of([datetime.date(1500, 1, 1), datetime.date(2000, 1, 1)])
+    start = datetime.date(1500, 1, 1).toordinal()
+    days = torch.tensor([date.toordinal() - start for date in CENTURIES.tolist()]).double()
+    assert found.schema.points(CENTURIES.astype(f"M8[{unit}]"))[:, 0].tolist() == days.tolist()
+
+
+def test_the_cells_of_a_list_keep_their_own_units():
+    times = [np.datetime64("1500-01-01"), np.datetime64("2008-01-01T12", "ns")]
+    assert inputs_of(times)[1].tolist() == [0, 185543.5]
+    spans = [np.timedelta64(200_000, "D"), np.timedelta64(864, "ns"), datetime.timedelta(0.5)]
+    assert inputs_of(spans)[1].tolist() == pytest.approx([200_000, 1e-11, 0.5], rel=1e-15, abs=0)
+    ends = pd.Series([pd.Timestamp.min, pd.Timestamp.max])
+    assert inputs_of(ends)[1].tolist() == pytest.approx([0, 2**64 / 864e11], abs=2e-5)
+    with pytest.raises(TypeError, match="no fixed length"):
+        inputs_of(np.arange(3).astype("m8[M]"))
+    with pytest.raises(TypeError, match="dates or durations"):
+        opgp.fit(np.array([[0.5, time] for time in times], dtype=object), [0, 1])
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+@pytest.mark.parametrize("start", [np.datetime64("2024-03-01"), np.timedelta64(0, "D")], ids=str)
+def test_nanoseconds_are_kept(hold, start):
+    times = start + np.arange(0, 500, 100).astype("m8[ns]")
+    found, days = inputs_of(hold(times))
+    assert (days * 864e11).tolist() == pytest.approx([0, 100, 200, 300, 400])
+    expected = times if times.dtype.kind == "M" else days
+    assert (found.schema.inputs[0].restore(days) == expected).all()
+
+
+def test_nanoseconds_are_kept_in_a_zone():
+    times = list(pd.date_range("2024-03-01", periods=3, freq="100ns", tz="Asia/Tokyo"))
+    found, days = inputs_of(times)
+    assert (days * 864e11).tolist() == pytest.approx([0, 100, 200])
+    assert found.schema.inputs[0].origin == "2024-02-29T15:00:00"
+
+
+@pytest.mark.parametrize("null", [pd.NaT, None, np.nan, pd.NA, np.datetime64("NaT", "s")], ids=repr)
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_missing_time_is_named(null, row):
+    for times in list(HOURS[:3]), list(HOURS[:3] - HOURS[0]):
+        times[row] = null
+        with pytest.raises(ValueError, match=rf"missing \(NaT\) in row {row}"):
+            inputs_of(times)
+    with pytest.raises(ValueError, match=rf"missing \(NaT\) in row {row}"):
+        inputs_of(np.ma.array(CENTURIES, mask=np.arange(3) == row))
+
+
+@pytest.mark.parametrize("index", [HOURS, pd.RangeIndex(30), pd.Index(X[:, 0] / 7)], ids=type)
+def test_an_index_as_x_must_be_that_of_y(index):
+    table = TABLE[OUTPUTS].set_axis(index)
+    for ours, theirs in np.s_[:-1, 1:], np.s_[1:, :-1], np.s_[::2, 1::2], np.s_[:15, 15:]:
+        with pytest.raises(ValueError, match="x and y have different indexes"):
+            opgp.fit(table.index[ours], table.iloc[theirs])
+    with pytest.raises(ValueError, match="y and noise have different indexes"):
+        opgp.fit(HOURS[1:] - HOURS[0], table.iloc[1:], noise=table.iloc[:-1].abs())
+
+
+def test_an_index_of_other_labels_is_data():
+    numbered, dated = pd.Series(Y[:, 0]), pd.Series(Y[:, 0], HOURS)
+    for x, y in [
+        (pd.Index(range(1990, 2020)), numbered),
+        (pd.Index(range(1, 31), name="dose"), numbered),
+        (HOURS.day_of_year, dated),
+        (HOURS.tz_convert("UTC"), dated),
+        (HOURS.tz_localize(None), dated),
+    ]:
+        assert opgp.fit(x, y, kernel=MaternKernel()).data.y.tolist() == y.tolist()
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        list(HOURS.strftime("%Y-%m-%d")),
+        list(HOURS.strftime("%d %b %Y")),
+        list(HOURS),
+        list(HOURS.date),
+        [f"{value:E}" for value in X[:, 0]],
+        list(X[:, 0]),
+    ],
+    ids=lambda cells: str(cells[0]),
+)
+@pytest.mark.parametrize("stray", ["Total", "Total 2024"])
+def test_the_stray_cell_is_the_one_quoted(cells, stray):
+    table = TABLE.assign(day=[*cells[:-1], stray])
+    for x in table[INPUTS], table.set_index("day").index:
+        with pytest.raises(TypeError, match=f"'day' of x.*'{stray}' in row 29"):
+            fit(x, Y)
+
+
+def test_a_number_among_times_is_the_one_quoted():
+    with pytest.raises(TypeError, match="such as 45000 in row 29"):
+        fit(TABLE[INPUTS].assign(day=[*HOURS[:-1], 45000]), Y)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        HOURS[:2],
+        pd.Index([True, False]),
+        pd.Index([np.int8(3), np.float32(0.5)], dtype=object),
+        pd.period_range("2024-01", periods=2, freq="M"),
+        pd.interval_range(0, 2),
+        pd.MultiIndex.from_arrays([["u", "v"], HOURS[:2]]),
+    ],
+    ids=lambda columns: columns.inferred_type,
+)
+def test_labels_of_any_type_come_back(columns):
+    y = pd.DataFrame(Y, columns=columns)
+    assert fit(X, y).predict(X).to_frame().columns.tolist() == columns.tolist()
+    assert fit(X, y.iloc[:, 0]).loo().to_frame().columns.tolist() == columns[:1].tolist()
+
+
+@pytest.mark.parametrize("convert", [lambda t: t, pl.from_pandas], ids=["pandas", "polars"])
+def test_reading_is_linear_in_the_columns(convert):
+    """The work is counted in calls, and in comparisons of the names of the outputs."""
+    comparisons = []
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(None)
+            return str.__eq__(self, other)
+
+    def work(count):
+        table = pd.DataFrame(np.ones((3, count))).add_prefix("c")
+        noise, table = table.iloc[0], convert(table)
+        comparisons.clear()
+        with cProfile.Profile() as profile:
+            schema = Schema.of(table, table, None)
+            schema = dataclasses.replace(schema, outputs=tuple(map(Name, schema.outputs)))
+            assert schema.arrays(table, table, noise, None).y.shape == (3, count)
+            schema.arrays(table, table[list(table.columns[1:])], table, None)
+            schema.labels(table).frame(torch.ones(3, count), "mean")
+        return pstats.Stats(profile).total_calls, len(comparisons)
+
+    work(2)  # imports and caches
+    for few, many in zip(work(200), work(2000), strict=True):
+        assert many < 11 * few
