@@ -43,13 +43,13 @@ class Diagnostics:
 def diagnose(
     space: Space,
     model: ExactModel,
-    blind: Tensor,
+    unmeasured_directions: Tensor,
     level: float,
     dispersion: float,
-    within: float,
-    spare: int,
+    scatter: float,
+    scatter_freedom: int,
 ) -> Diagnostics:
-    """`within` is the χ² among readings at the same points, on `spare` degrees of freedom."""
+    """`unmeasured_directions`, `scatter` and `scatter_freedom` are those of `Pooled`."""
     data, held_out = model.data, model.loo()
     assert data.directions is not None and data.noise is not None
     seen, (lower, upper) = data.observed, held_out.interval(level)
@@ -59,12 +59,13 @@ def diagnose(
     noise, precision = given.inverse.system.noise, given.inverse.factorization.inverse_blocks()
     freedom = (noise * precision).sum().item()  # tr(I - hat matrix)
     fitted = (data.directions @ model.predict(data.x).mean[..., None])[..., 0]
-    scatter = ((data.y - fitted).square() / data.noise)[seen].sum().item() * dispersion
-    overdispersion = (scatter + within) / max(freedom + spare, 1.0)
+    misfit = ((data.y - fitted).square() / data.noise)[seen].sum().item() * dispersion
+    overdispersion = (misfit + scatter) / max(freedom + scatter_freedom, 1.0)
 
-    shares = blind.square().sum(0).tolist()
+    shares = unmeasured_directions.square().sum(0).tolist()
     names = [label for label, share in zip(space.labels, shares, strict=True) if share > 1e-6]
-    operators = space.operators(torch.nn.functional.pad(blind, (1, 0))) * space.size
+    traceless = torch.nn.functional.pad(unmeasured_directions, (1, 0))
+    operators = space.operators(traceless) * space.size
     return Diagnostics(level, coverage, overdispersion, names, operators)
 
 

@@ -1,7 +1,7 @@
 """`fit_states`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import ConstantKernel, Kernel, MaternKernel, RBFKernel, ScaleKernel
@@ -58,14 +58,14 @@ def fit_states(
     p = problem.s.shape[1]
     first = problem.train(_smooth(2.5, p) if kernel is None else kernel)
     problem.reweigh(first)
-    fitted = {"Matérn-5/2" if kernel is None else type(kernel).__name__: problem.again(first)}
+    name = "Matérn-5/2" if kernel is None else type(kernel).__name__
+    fitted = {name: _Candidate.of(problem.again(first))}
     if kernel is None:
         _search(problem, fitted)
-    scores = {name: _score(model) for name, model in fitted.items()}
-    chosen = max(scores, key=scores.__getitem__)
-    problem.reweigh(fitted[chosen])
-    model = problem.finish(fitted[chosen])
-    trials = tuple(Trial(name, scores[name], fitted[name].search.steps) for name in fitted)
+    chosen = _best(fitted)
+    problem.reweigh(fitted[chosen].model)
+    model = problem.finish(fitted[chosen].model)
+    trials = tuple(Trial(name, c.score, c.model.search.steps) for name, c in fitted.items())
     search = Search(trials, chosen, len(problem.s), problem.steps, model.search.converged)
     pooled = problem.pooled
     return StateModel(
@@ -75,8 +75,8 @@ def fit_states(
         simulator=mean,
         dispersion=problem.dispersion,
         scatter=pooled.scatter,
-        spare=pooled.spare,
-        blind=pooled.blind,
+        spare=pooled.scatter_freedom,
+        blind=pooled.unmeasured_directions,
     )
 
 
@@ -165,24 +165,41 @@ class _Problem:
         What was measured says nothing of the size of what was not, so that gets the variance of a
         value that is uniform on [-1, 1].
         """
-        if self.pooled.values.isfinite().sum() <= EXACT_VALUES:
+        unmeasured = self.pooled.unmeasured_directions
+        is_small = self.pooled.values.isfinite().sum() <= EXACT_VALUES
+        if is_small:
             model = self.train(model.kernel, model, exact=True)
-        kernel, blind = model.kernel, self.pooled.blind
-        if len(blind):
+            if not len(unmeasured):
+                return model
+        kernel = model.kernel
+        if len(unmeasured):
             unknown = MaternKernel(2.5, ard_num_dims=self.s.shape[1]).double().requires_grad_(False)
             unknown.lengthscale = spread(self.s) / 4
-            kernel = kernel + Separable(unknown, blind.T @ blind / 3)
+            kernel = kernel + Separable(unknown, unmeasured.T @ unmeasured / 3)
         data = self._observations(next(iter(model.noise_modules), None), True)
         result = ExactModel(data, kernel, likelihood=GaussianNoise(None))
         result.mark_fitted(model.search, [])
-        with torch.no_grad():
-            result.process.conditioning()
+        if not is_small:  # no training step has shown yet that the exact model can be factored
+            with torch.no_grad():
+                result.process.conditioning()
         return result
 
 
-def _score(model: ExactModel) -> float:
-    with torch.no_grad():
-        return model.log_prob().item() - sum(raw.numel() for raw in model.kernel.parameters())
+class _Candidate(NamedTuple):
+    """A trained model, and its log evidence less one for each parameter of its kernel."""
+
+    model: ExactModel
+    score: float
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: ExactModel) -> "_Candidate":
+        parameters = sum(raw.numel() for raw in model.kernel.parameters())
+        return cls(model, model.log_prob().item() - parameters)
+
+
+def _best(fitted: dict[str, _Candidate]) -> str:
+    return max(fitted, key=lambda name: fitted[name].score)
 
 
 def _smooth(nu: float | None, p: int, lengthscale: Tensor | None = None) -> Kernel:
@@ -204,18 +221,21 @@ def _spectral(s: Tensor, lines: Lines) -> Kernel:
     return lines * phase * Fading(s.amin(0), s.amax(0)) + background
 
 
-def _search(problem: _Problem, fitted: dict[str, ExactModel]) -> None:
+def _search(problem: _Problem, fitted: dict[str, _Candidate]) -> None:
     """Adds other smoothnesses, and then spectral lines for as long as they raise the score."""
-    s, p, first = problem.s, problem.s.shape[1], fitted["Matérn-5/2"]
-    lengthscale = first.kernel.base_kernel.kernels[0].lengthscale.detach()
-    for name, nu, stretch in ("RBF", None, 0.6), ("Matérn-3/2", 1.5, 1.5):
-        fitted[name] = problem.train(_smooth(nu, p, stretch * lengthscale), first)
-    if max(fitted, key=lambda name: _score(fitted[name])) == "Matérn-3/2":
-        fitted["Matérn-1/2"] = problem.train(_smooth(0.5, p, 4 * lengthscale), first)
+    s, p, first = problem.s, problem.s.shape[1], fitted["Matérn-5/2"].model
 
-    pooled = problem.pooled
-    y = (pooled.values.nan_to_num()[:, None] @ pooled.directions)[:, 0]
-    y = y.where(pooled.directions.square().sum(1) > 1e-6, torch.nan)
+    def attempt(name: str, kernel: Kernel) -> float:
+        fitted[name] = _Candidate.of(problem.train(kernel, first))
+        return fitted[name].score
+
+    lengthscale = first.kernel.base_kernel.kernels[0].lengthscale.detach()
+    attempt("RBF", _smooth(None, p, 0.6 * lengthscale))
+    attempt("Matérn-3/2", _smooth(1.5, p, 1.5 * lengthscale))
+    if _best(fitted) == "Matérn-3/2":
+        attempt("Matérn-1/2", _smooth(0.5, p, 4 * lengthscale))
+
+    y = problem.pooled.estimates
     y = (y - y.nanmean(0))[:, y.isfinite().any(0)]
     most = min(MAX_LINES, len(s) // 4 - 1)
     if most < 1 or not y.nan_to_num().any():
@@ -224,8 +244,8 @@ def _search(problem: _Problem, fitted: dict[str, ExactModel]) -> None:
     powers, best, misses = amplitudes.abs().square().mean(1), -torch.inf, 0
     for count in range(1, most + 1):
         shares = torch.cat([powers[:1], powers[:count]]) / powers.max() + 1e-3
-        model = problem.train(_spectral(s, Lines(frequencies[:count], shares)), first)
-        fitted[f"{count} spectral line{'s' * (count > 1)}"] = model
-        best, misses = (_score(model), 0) if _score(model) > best else (best, misses + 1)
+        kernel = _spectral(s, Lines(frequencies[:count], shares))
+        score = attempt(f"{count} spectral line{'s' * (count > 1)}", kernel)
+        best, misses = (score, 0) if score > best else (best, misses + 1)
         if misses == 2:
             return

@@ -56,7 +56,8 @@ class StateModel(nn.Module):
         spare: int,
         blind: Tensor,
     ) -> None:
-        """`scatter`, `spare` and `blind` are those of `Pooled`."""
+        """`scatter`, `spare` and `blind` are the `scatter`, `scatter_freedom` and
+        `unmeasured_directions` of `Pooled`."""
         super().__init__()
         self.space, self.regression, self.search = space, regression, search
         self.simulator, self.dispersion = simulator, dispersion

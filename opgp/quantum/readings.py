@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -102,8 +102,9 @@ class Readings:
             torch.nn.utils.rnn.pad_sequence(list(column), True, padding)
             for column, padding in zip(zip(*found, strict=True), (0.0, torch.nan, 0.0), strict=True)
         )
-        spare = len(at) - len(self.row[self.shots > 0].unique()) - int(values.isfinite().sum())
-        return Pooled(directions, values, variances, scatter, spare)
+        circuits = len(self.row[self.shots > 0].unique())  # the frequencies of each sum to 1
+        freedom = len(at) - circuits - int(values.isfinite().sum())
+        return Pooled(directions, values, variances, scatter, freedom)
 
 
 def probabilities(centre: Tensor, deviation: Tensor) -> Tensor:
@@ -113,32 +114,45 @@ def probabilities(centre: Tensor, deviation: Tensor) -> Tensor:
     return (centre + deviation * hazard).clamp(0, 1)
 
 
-class Pooled(NamedTuple):
+@dataclass(frozen=True)
+class Pooled:
     """At each point, independent estimates of the state along orthonormal directions.
 
     Attributes:
         directions: (points, q, d), zero where `values` are NaN.
-        scatter: the χ² of the readings about these estimates, on `spare` degrees of freedom.
+        scatter: the χ² of the readings about these estimates.
+        scatter_freedom: the degrees of freedom of that χ².
     """
 
     directions: Tensor
     values: Tensor
     variances: Tensor
     scatter: float
-    spare: int
+    scatter_freedom: int
 
     @property
     def dispersion(self) -> float:
         """How far readings at one point disagree, in stated variances. Four more degrees of
         freedom at 1 steady it."""
-        return max(1.0, (self.scatter + 4) / (self.spare + 4))
+        return max(1.0, (self.scatter + 4) / (self.scatter_freedom + 4))
 
-    @property
-    def blind(self) -> Tensor:
+    @cached_property
+    def unmeasured_directions(self) -> Tensor:
         """(k, d): an orthonormal basis of the directions that were measured nowhere."""
         flat = self.directions.flatten(0, 1)
         seen, axes = torch.linalg.eigh(flat.T @ flat)
         return axes[:, seen < 1e-9 * seen[-1]].T
+
+    @cached_property
+    def shares(self) -> Tensor:
+        """(points, d): how much of each f_a lies along the measured directions, from 0 to 1."""
+        return self.directions.square().sum(1)
+
+    @cached_property
+    def estimates(self) -> Tensor:
+        """(points, d): the least-squares estimate of each f_a, NaN if none of it was measured."""
+        values = (self.values.nan_to_num()[:, None] @ self.directions)[:, 0]
+        return values.where(self.shares > 1e-6, torch.nan)
 
     def exact(self, s: Tensor, factor: float, drift: Coupling | None) -> Observations:
         noise = factor * self.variances
@@ -151,12 +165,7 @@ class Pooled(NamedTuple):
 
         None if what was measured somewhere is not a set of whole f_a.
         """
-        squares = self.directions.square()
-        seen = squares.sum(1)
-        if (seen - seen.round()).abs().max() > 1e-6:
+        if (self.shares - self.shares.round()).abs().max() > 1e-6:
             return None
-        values = (self.values.nan_to_num()[:, None] @ self.directions)[:, 0]
-        noise = factor * (self.variances[:, None] @ squares)[:, 0]
-        return Observations(
-            s, values.where(seen > 0.5, torch.nan), noise=noise, noise_covariance=drift
-        )
+        noise = factor * (self.variances[:, None] @ self.directions.square())[:, 0]
+        return Observations(s, self.estimates, noise=noise, noise_covariance=drift)

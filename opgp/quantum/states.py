@@ -80,9 +80,9 @@ class States:
         s: Tensor,
         centres: Tensor,
         dispersion: float,
-        blind: Tensor,
+        unmeasured_directions: Tensor,
     ) -> None:
-        self.space, self.s, self._blind = space, s, blind
+        self.space, self.s, self._unmeasured_directions = space, s, unmeasured_directions
         self._process, self._centres, self._dispersion = process, centres, dispersion
         self.coordinates = process.predict(s).shifted(centres, centres.shape[1:])
 
@@ -157,7 +157,7 @@ class States:
             variances, axes = torch.linalg.eigh(covariance[rows])
             white = white_noise(len(axes), count, mean.shape[1], like=mean, generator=generator)
             draws = mean[rows, None] + (white * variances.clamp_min(0).sqrt()[:, None]) @ axes.mT
-            if kind != "linear" and len(self._blind):
+            if kind != "linear" and len(self._unmeasured_directions):
                 draws = self._any_purity(draws, generator)
             draws = nearest(self.space, draws, covariance[rows], 1e-2) if physical else draws
             found.append(function(draws, rows))
@@ -166,7 +166,7 @@ class States:
 
     def _any_purity(self, draws: Tensor, generator: torch.Generator | None) -> Tensor:
         """Resizes the part that was never measured, so that the purity is anything it may be."""
-        unknown = draws @ self._blind.T @ self._blind
+        unknown = draws @ self._unmeasured_directions.T @ self._unmeasured_directions
         room = (self.space.size - 1 - (draws - unknown).square().sum(-1, True)).clamp_min(0)
         share = torch.special.ndtr(white_noise(*room.shape, like=room, generator=generator))
         return draws + ((share * room).sqrt() / unknown.norm(dim=-1, keepdim=True) - 1) * unknown
