@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,25 +58,36 @@ def estimate(
     bases = pad(torch.cat([shots.bases for shots, _ in parts]), (0, 1))
     signs = pad(torch.cat([_corrected_signs(shots) for shots, _ in parts]), (0, 1), value=1.0)
     counts = torch.cat([shots.counts for shots, _ in parts])
-    found, odds = [], 3.0 ** weights.double()
+    found, odds, names = [], 3.0 ** weights.double(), list(strings)
     for rows in point.argsort(stable=True).split(point.bincount(minlength=len(s)).tolist()):
+        rows = rows[counts[rows] > 0]
         matches = ((bases[rows][:, sites] == wanted).all(2) & (weights > 0)).double()
         reads, count = signs[rows][:, sites].prod(2) * matches, counts[rows]
         used = matched = count @ matches
         power = (count @ reads.square() / matched).nan_to_num(1) * (weights > 0)
-        if estimator == "shadow":
-            _require_uniform(matched, count.sum() / odds * (weights > 0), list(strings))
-            reads, matches, used, power = reads * odds, 1 + 0 * matches, count.sum(), power * odds
+        means = averages = count @ reads / matched.clamp_min(1)
+        deviations, extra, dissent = reads - averages * matches, 0 * means, 0 * means
+        if estimator == "shadow" and len(rows):
+            used, design = count.sum(), _Design.of(bases[rows], count)
+            design.require_uniform(matched, sites, weights, names)
+            reads, means, power = reads * odds, averages * matched * odds / used, power * odds
+            # The share of the shots that match is random too, but only from one draw to the next.
+            luck = averages * matches * odds - means
+            deviations = deviations * odds + design.shots_per_draw**0.5 * luck
+            sizes = averages.abs().where(matched > 0, 1) * (weights > 0)
+            surprise = sizes.square() * (odds - 1) - count @ luck.square() / used
+            extra = max(design.shots_per_draw - 1, 0) * surprise / used
+            dissent = 2 * odds * sizes * design.shots_per_draw / (used + design.shots_per_draw)
         shares = count.sqrt()[:, None] / used.clamp_min(1)
-        means = count @ reads / used.clamp_min(1)
-        influence = ((reads - means * matches) * shares) @ mixing
+        influence = (deviations * shares) @ mixing
         scatter = influence.square().sum(0)
-        # Shots that all agree leave no scatter. This is about what one dissenting shot would add.
-        own = scatter.maximum((2 * power / (used + 1)).square() @ mixing.square())
+        # Shots or draws that all agree leave no scatter. This is about what one dissent would add.
+        own = scatter.maximum(dissent.maximum(2 * power / (used + 1)).square() @ mixing.square())
+        # These terms give the variance as if each string had its expected share of the shots.
         expected = power / used.clamp_min(1) - (reads * shares).square().sum(0)
-        steady = expected @ mixing.square()  # as if each string had its expected share of shots
-        bound = ((reads * shares) @ mixing).square().sum(0) + steady
-        bound = (scatter + steady).maximum(0.75 * bound)
+        steady = expected @ mixing.square()
+        at_zero = ((reads * shares) @ mixing).square().sum(0) + steady
+        bound = (scatter + steady + extra @ mixing.square()).maximum(0.75 * at_zero)
         missing = ((used == 0) & (weights > 0)).double() @ mixing.abs() > 0
         values = (means.where(weights > 0, 1) @ mixing).masked_fill(missing, torch.nan)
         second = influence.T @ influence + (own - scatter).diag() if with_covariance else own
@@ -84,13 +96,65 @@ def estimate(
     return LocalObservables(s, values, variances, errors, second if with_covariance else None)
 
 
-def _require_uniform(matched: Tensor, expected: Tensor, strings: list[str]) -> None:
-    if (bad := (matched - expected).abs() > 7 * (expected.sqrt() + 1)).any():
-        t = int(bad.nonzero()[0])
-        raise ValueError(
-            f'estimator="shadow" needs uniformly random bases, but {matched[t]:.0f} shots at a '
-            f'point measured {strings[t]}, where {expected[t]:.0f} should. Use "matched".'
-        )
+class _Design(NamedTuple):
+    """How the shots at one point were dealt out to randomly drawn bases.
+
+    Attributes:
+        measured: for each qubit, whether every shot measured it.
+        shots_per_draw: the factor on the variance of a basis's share of the shots, against a new
+            draw for each shot. It is 0 if every basis got the same share.
+        most_per_draw: the most shots for each draw that the records allow.
+    """
+
+    shots: float
+    measured: Tensor
+    shots_per_draw: float
+    most_per_draw: float
+
+    @classmethod
+    def of(cls, bases: Tensor, counts: Tensor) -> "_Design":
+        """From records in the order of their measurement, with `bases` (records, qubits).
+
+        Records do not say where one draw ends, so a draw is taken to be the largest block that
+        divides every run of one basis. If the spread of the shots over the bases contradicts that,
+        as when shots are shuffled or draws are unequal, the spread itself gives the factor.
+        """
+        measured, shots = (bases > 0).all(0), counts.sum().item()
+        letters = (bases * measured).numpy()
+        basis = np.unique(letters.view(f"V{letters.shape[1]}")[:, 0], return_inverse=True)[1]
+        run = np.cumsum(np.diff(basis, prepend=basis[0]) != 0)
+        totals, runs = (np.bincount(group, counts.numpy()) for group in (basis, run))
+        if len(totals) == 1:  # one basis shows no sign of having been drawn
+            return cls(shots, measured, 1.0, 1.0)
+        block, common = (float(np.gcd.reduce(sizes.astype(np.int64))) for sizes in (runs, totals))
+        chance = 3.0 ** -min(int(measured.sum()), 20)  # of one basis; past that none repeats
+        spread = max(float(totals @ totals) / shots - shots * chance, 0) / (1 - chance)
+        # If the blocks are the draws, spread / block is Pearson's χ² over its degrees of freedom.
+        half = counts.new_tensor((1 / chance - 1) / 2)
+        fits = 1e-3 < torch.special.gammainc(half, half * spread / block) < 1 - 1e-3
+        # While most bases are unseen, few were drawn twice.
+        typical = float(np.median(totals)) if len(totals) * chance < 0.5 else 1.0
+        most = max(common, typical, float(runs @ runs) / shots)
+        return cls(shots, measured, block if fits else spread, most)
+
+    def require_uniform(
+        self, matched: Tensor, sites: Tensor, weights: Tensor, strings: list[str]
+    ) -> None:
+        """`matched` counts the shots that measured each string, which acts on `sites`."""
+        expected, draw = self.shots / 3.0 ** weights.double() * (weights > 0), self.most_per_draw
+        skipped = self.measured[sites].sum(1) < weights
+        uneven = (matched - expected).abs() > 7 * ((expected * draw).sqrt() + draw)
+        if (bad := skipped | uneven).any():
+            t = int(bad.nonzero()[0])
+            cause = (
+                f"some settings leave out a qubit of {strings[t]}"
+                if skipped[t]
+                else f"{matched[t]:.0f} shots at a point measured {strings[t]}, where "
+                f"{expected[t]:.0f} should"
+            )
+            raise ValueError(
+                f'estimator="shadow" needs uniformly random bases, but {cause}. Use "matched".'
+            )
 
 
 def _corrected_signs(shots: Shots) -> Tensor:
