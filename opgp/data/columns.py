@@ -70,8 +70,8 @@ def _values(column: nw.Series | np.ndarray, label: str) -> _Values:
         if nulls.all() and not dtype.is_temporal():
             return _Values("numbers", np.full(len(column), np.nan))
         if dtype in (nw.Categorical, nw.Enum):
-            cells = column.to_list()
-            raise _not_numeric(label, "categories", {i: cells[i] for i in np.flatnonzero(~nulls)})
+            cells = {row: cell for row, cell in enumerate(column.to_list()) if not nulls[row]}
+            raise _not_numeric(label, "categories", cells)
         if (dtype.is_numeric() and dtype != nw.Decimal) or dtype == nw.Boolean:
             column = column.cast(nw.Float64)
         array = column.to_numpy()

@@ -1,5 +1,6 @@
 """What was measured, from any source."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_indices, as_inputs
+from ..data.schema import require_same_index
 from .expectations import as_real, decorrelated, require_no_lone_zero, squared_errors, two_outcomes
 from .local import LocalObservables, estimate
 from .objects import (
@@ -15,10 +17,12 @@ from .objects import (
     as_array,
     as_observables,
     as_povm,
-    as_state,
+    as_states,
+    common_dims,
     declared_dims,
     is_single,
     listed,
+    numbered,
     pauli_sum,
 )
 from .readings import Readings
@@ -38,6 +42,9 @@ class Measurements:
 
     s is (n,) or (n, p): times or parameters, one for each row. Points may repeat and come in any
     order, and what is measured may differ between them. Outcome 0 is the eigenvalue +1.
+
+    The `from_` methods raise ValueError if pandas objects with a row for each of s have different
+    indexes, or if objects of QuTiP or Qiskit disagree on the sizes of the subsystems.
     """
 
     def __init__(self, space: Space, parts: Sequence[_Part]) -> None:
@@ -63,6 +70,7 @@ class Measurements:
             readout: confusion matrices with P(read i | true j) at [i, j]: (2, 2), or
                 (qubits, 2, 2) with qubit 0 first whatever `bit_order` is.
         """
+        require_same_index(s=s, settings=settings, counts=counts)
         settings = [settings] * len(counts) if isinstance(settings, str) else list(settings)
         points = _points(s, settings=settings, counts=counts)
         shots = read_counts(settings, list(counts), bit_order, readout)
@@ -86,6 +94,7 @@ class Measurements:
             bases: what those codes mean: "XYZ" for PennyLane, "ZXY" for qiskit-experiments.
             readout: as for `from_counts`.
         """
+        require_same_index(s=s, bits=bits, recipes=recipes)
         points = _points(s, bits=bits, recipes=recipes)
         shots = read_shadows(bits, recipes, bases, readout)
         return cls(Space((2,) * len(shots.readout)), [_Part(points, shots)])
@@ -116,8 +125,12 @@ class Measurements:
             dims: the sizes of the subsystems, if the operators do not show them.
         """
         operators = listed(operators)
-        space = _space(operators, dims, "operators")
+        space = _space(numbered(operators, "operators"), dims, "operators")
         effects, table = as_observables(operators, space, bit_order, "operators"), as_real(values)
+        # Beside a table of values, a Series of errors or shots runs over the operators.
+        by_row = {"values": values, "errors": errors, "shots": shots}
+        by_row = {name: t for name, t in by_row.items() if getattr(t, "ndim", 0) == table.ndim}
+        require_same_index(s=s, **by_row)
         points, q = _points(s, values=table), len(effects)
         table = table[:, None] if table.ndim == 1 else table
         if table.shape[1:] != (q,):
@@ -157,17 +170,18 @@ class Measurements:
             readout: a (K, K) confusion matrix, with P(read i | true j) at [i, j].
             dims: the sizes of the subsystems, if the effects do not show them.
         """
+        povms = list(effects)
+        shared = not povms or is_single(povms[0])
+        require_same_index(s=s, counts=counts, effects=None if shared else effects)
         counts = np.asarray(counts) if getattr(counts, "ndim", 1) == 2 else list(counts)
-        points, effects = _points(s, counts=counts), list(effects)
-        shared = not effects or is_single(effects[0])
-        povms = [effects] if shared else list(effects)
-        if not shared:
-            _points(s, effects=povms)
-        space = _space(listed(povms[0]), dims, "effects")
+        points = _points(s, counts=counts, **({} if shared else {"effects": povms}))
+        named = [("effects", povms)] * len(points) if shared else numbered(povms, "effects")
+        distinct = {id(povm): (name, povm) for name, povm in named}.values()
+        every_effect = [pair for name, povm in distinct for pair in numbered(listed(povm), name)]
+        space = _space(every_effect, dims, "effects")
         tables: dict[int, tuple[int, Tensor]] = {}  # by object, as rows often share a few
         effect, numbers, size = [], [], 0
-        for i, row in enumerate(counts):
-            povm, name = (povms[0], "effects") if shared else (povms[i], f"effects[{i}]")
+        for i, (row, (name, povm)) in enumerate(zip(counts, named, strict=True)):
             if id(povm) not in tables:
                 table = as_povm(povm, space, name)
                 tables[id(povm)] = size, as_confusion(readout, len(table)) @ table
@@ -199,10 +213,10 @@ class Measurements:
             errors: the standard error of each Pauli expectation: one number, or one for each row.
             dims: the sizes of the subsystems, if the states do not show them.
         """
-        points, states = _points(s, states=states), list(states)
-        space = _space(states, dims, "states")
-        matrices = [as_state(state, f"states[{i}]", space.size) for i, state in enumerate(states)]
-        table = space.coordinates(torch.stack(matrices))[:, 1:]
+        require_same_index(s=s, states=states, errors=errors)
+        points, named = _points(s, states=states), numbered(states, "states")
+        space = _space(named, dims, "states")
+        table = space.coordinates(as_states(named, space))[:, 1:]
         effects = torch.eye(space.size**2, dtype=torch.float64)[1:]
         variances = squared_errors(errors, table[:, :1]).expand(table.shape)
         effect = torch.arange(len(effects)).expand(table.shape)
@@ -285,7 +299,12 @@ class Measurements:
             estimator: "matched" averages a string over the shots that measured it, and suits any
                 settings. "shadow" is the classical estimator, 3^weight times the sign on those
                 shots and zero on the rest; it is noisier, and needs uniformly random bases.
+                Each basis may get many shots, and the errors allow for that.
             covariance: whether to give the covariance between the estimates too.
+
+        Raises:
+            ValueError: if the data are not counts or shadows, or if the estimator is "shadow" and
+                the bases at some point cannot have been drawn uniformly.
         """
         sums = []
         for i, operator in enumerate(listed(operators)):
@@ -310,13 +329,16 @@ def _points(s: ArrayLike, **columns: Any) -> Tensor:
     return points
 
 
-def _space(objects: list[Any], dims: Dims, name: str) -> Space:
-    if not objects:
+def _space(named: list[tuple[str, Any]], dims: Dims, name: str) -> Space:
+    """That of `dims`, or else the finest division into subsystems that the objects declare."""
+    if not named:
         raise ValueError(f"{name} is empty.")
-    sizes = declared_dims(objects) if dims is None else tuple(dims)
-    if sizes is None and hasattr(objects[0], "wires"):
+    label, first = named[0]
+    sizes = declared_dims(first, label) if dims is None else tuple(dims)
+    if sizes is None and hasattr(first, "wires"):
         raise ValueError("PennyLane's operators do not show the number of qubits; pass dims=.")
-    size = len(as_array(objects[0], f"{name}[0]")) if sizes is None else torch.Size(sizes).numel()
+    size = len(as_array(first, label)) if sizes is None else math.prod(sizes)
     space = Space.of(size, sizes)
     space.require_small()
-    return space
+    finest = common_dims(named, space.dims, label if dims is None else "dims")
+    return Space.of(size, finest) if dims is None else space

@@ -17,7 +17,7 @@ from ..models.summary import describe, indented
 from ..process.latent import matching_points
 from ..solvers import Report
 from .diagnostics import Diagnostics, Suggestion, diagnose, information
-from .objects import BitOrder, as_povm, as_state
+from .objects import BitOrder, as_povm, as_states, common_dims, listed, numbered
 from .shots import as_confusion, as_setting, setting_effects
 from .space import Space
 from .states import States
@@ -31,8 +31,8 @@ def simulated(simulator: Simulator | None, space: Space, s: Tensor) -> Tensor:
     if simulator is None or not len(s):
         return s.new_zeros(len(s), space.size**2 - 1)
     points = s[:, 0].tolist() if s.shape[1] == 1 else s.numpy(force=True).copy()
-    states = [as_state(simulator(point), f"mean({point})", space.size) for point in points]
-    return space.coordinates(torch.stack(states))[:, 1:].to(s)
+    states = as_states([(f"mean({point})", simulator(point)) for point in points], space)
+    return space.coordinates(states)[:, 1:].to(s)
 
 
 class StateModel(nn.Module):
@@ -87,7 +87,11 @@ class StateModel(nn.Module):
         )
 
     def diagnose(self, level: float = 0.95) -> Diagnostics:
-        """Held-out coverage, overdispersion and the directions never measured."""
+        """Held-out coverage, overdispersion and the directions never measured.
+
+        Args:
+            level: the probability of the intervals whose coverage is counted, between 0 and 1.
+        """
         return diagnose(
             self.space,
             self.regression,
@@ -116,6 +120,9 @@ class StateModel(nn.Module):
             shots: that the circuit would get.
             bit_order: of the settings, given or returned.
             readout: as for `Measurements.from_counts`; it applies to Pauli settings.
+
+        Raises:
+            ValueError: if there is no candidate, or one is no measurement of these subsystems.
         """
         qubits, states = len(self.space.dims), self.predict(s)
         if settings is None:
@@ -126,12 +133,15 @@ class StateModel(nn.Module):
         law, confusion = states.coordinates, as_confusion(readout, 2, qubits)
         mean, covariance = law.mean, law.point_covariance
         drift = sum((m(mean.dtype) for m in self.regression.noise_modules), 0 * covariance[0])
-        columns = []
-        for i, setting in enumerate(settings):
-            if not isinstance(setting, str):
-                effects = as_povm(setting, self.space, f"settings[{i}]")
+        columns, named = [], numbered(settings, "settings")
+        povms = {name: listed(setting) for name, setting in named if not isinstance(setting, str)}
+        every_effect = (pair for name, povm in povms.items() for pair in numbered(povm, name))
+        common_dims(every_effect, self.space.dims)
+        for name, setting in named:
+            if name in povms:
+                effects = as_povm(povms[name], self.space, name)
             elif self.space.is_qubits:
-                letters = as_setting(setting, qubits, f"settings[{i}]", bit_order)
+                letters = as_setting(setting, qubits, name, bit_order)
                 effects = setting_effects(letters, confusion)
             else:
                 raise ValueError("Pauli settings need qubits; pass a list of POVMs as settings.")

@@ -4,8 +4,10 @@ An object of Qiskit, PennyLane or QuTiP is read in that library's own order of q
 three is imported.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from numbers import Number
+from operator import mul
 from typing import Any, Literal
 
 import numpy as np
@@ -93,24 +95,61 @@ def pauli_sum(value: Any, qubits: int, name: str, bit_order: BitOrder) -> dict[s
     return {string: coefficient.real for string, coefficient in terms.items()}
 
 
-def declared_dims(value: Any) -> tuple[int, ...] | None:
-    """The sizes of the subsystems, if the object or the first of a list knows them."""
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
+def declared_dims(value: Any, name: str) -> tuple[int, ...] | None:
+    """The sizes of the subsystems, if the object knows them."""
     if isinstance(value, Mapping):
         value = next(iter(value), None)
     if isinstance(value, str):
         return (2,) * len(value)
     if _library(value) == "qutip":
-        return tuple(value.dims[value.isbra])
-    if _library(value) == "qiskit":
+        if value.type not in ("ket", "bra", "oper"):
+            raise TypeError(f"{name} is QuTiP's {value.type!r}; pass a ket or an operator.")
+        sides = value.dims if value.isoper else [value.dims[value.isbra]]
+    elif _library(value) == "qiskit":
         if not hasattr(value, "__array__"):
             raise TypeError(
-                f"Qiskit's {type(value).__name__} is not read; convert it to a Statevector, "
-                "DensityMatrix, Operator or SparsePauliOp."
+                f"{name} is Qiskit's {type(value).__name__}, which is not read; convert it to a "
+                "Statevector, DensityMatrix, Operator or SparsePauliOp."
             )
-        return tuple(value.output_dims() if hasattr(value, "output_dims") else value.dims())
-    return None
+        is_operator = hasattr(value, "output_dims")
+        sides = [value.output_dims(), value.input_dims()] if is_operator else [value.dims()]
+    else:
+        return None
+    return _finest({tuple(side): f"one side of {name}" for side in sides})
+
+
+def _finest(owners: dict[tuple[int, ...], str]) -> tuple[int, ...]:
+    """Of several divisions of a space into subsystems, the one that subdivides all the others.
+
+    So (6,) agrees with (2, 3) and with (3, 2), but those two do not agree. Divisions of a space of
+    another size than the first's are left to the checks on shapes.
+    """
+    cuts = {dims: set(accumulate(dims, mul, initial=1)) for dims in owners}
+    size = max(next(iter(cuts.values())))
+    finest, *others = sorted((d for d in cuts if max(cuts[d]) == size), key=lambda d: -len(cuts[d]))
+    for dims in others:
+        if not cuts[dims] <= cuts[finest]:
+            raise ValueError(
+                f"The subsystems differ: {owners[finest]} has the sizes {finest}, but "
+                f"{owners[dims]} has {dims}. Put them in one order, as QuTiP's permute does."
+            )
+    return finest
+
+
+def common_dims(
+    named: Iterable[tuple[str, Any]], dims: tuple[int, ...], owner: str = "the state"
+) -> tuple[int, ...]:
+    """The finest of `dims` and of those that the named objects declare, which must all agree."""
+    owners = {dims: owner}
+    for name, value in named:
+        if (declared := declared_dims(value, name)) is not None:
+            owners.setdefault(declared, name)
+    return _finest(owners)
+
+
+def numbered(values: Iterable[Any], name: str) -> list[tuple[str, Any]]:
+    """Each value, after the name by which an error calls it."""
+    return [(f"{name}[{i}]", value) for i, value in enumerate(values)]
 
 
 def reversed_factors(values: Tensor, dims: tuple[int, ...], axes: int) -> Tensor:
@@ -119,12 +158,16 @@ def reversed_factors(values: Tensor, dims: tuple[int, ...], axes: int) -> Tensor
     return values[..., order] if axes == 1 else values[..., order[:, None], order]
 
 
-def as_array(value: Any, name: str) -> Tensor:
-    """A ket or a matrix, complex, with qubit 0 as the first factor."""
+def as_array(value: Any, name: str, dims: tuple[int, ...] = ()) -> Tensor:
+    """A ket or a matrix, complex, with qubit 0 as the first factor.
+
+    `dims` say which factors to reverse in an object of Qiskit that is less finely divided.
+    """
     if _library(value) == "qutip":
         array = as_tensor((value.dag() if value.isbra else value).full(), name)
     elif _library(value) == "qiskit":
-        dims, array = declared_dims(value) or (), as_tensor(np.asarray(value), name)
+        own, array = declared_dims(value, name) or (), as_tensor(np.asarray(value), name)
+        dims = _finest({own: name, dims: "the state"})
         array = reversed_factors(array, dims[::-1], array.ndim)
     else:
         array = as_tensor(value.toarray() if hasattr(value, "toarray") else value, name)
@@ -133,8 +176,7 @@ def as_array(value: Any, name: str) -> Tensor:
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
-def as_hermitian(value: Any, name: str, size: int) -> Tensor:
-    matrix = as_array(value, name)
+def _hermitian(matrix: Tensor, name: str, size: int) -> Tensor:
     if matrix.shape != (size, size):
         raise ValueError(f"{name} must have shape {(size, size)}, not {tuple(matrix.shape)}.")
     if (matrix - matrix.mH).abs().max() > TOLERANCE * matrix.abs().max():
@@ -145,14 +187,15 @@ def as_hermitian(value: Any, name: str, size: int) -> Tensor:
 def as_observables(operators: Any, space: Space, bit_order: BitOrder, name: str) -> Tensor:
     """(q, D²): the c with <O> = Σ c_a f_a, for each operator."""
     space.require_small()
-    operators = listed(operators)
-    rows = torch.zeros(len(operators), space.size**2, dtype=torch.float64)
-    for i, (row, operator) in enumerate(zip(rows, operators, strict=True)):
-        label = f"{name}[{i}]"
+    named = numbered(listed(operators), name)
+    dims = common_dims(named, space.dims)
+    rows = torch.zeros(len(named), space.size**2, dtype=torch.float64)
+    for row, (label, operator) in zip(rows, named, strict=True):
         if (terms := pauli_sum(operator, len(space.dims), label, bit_order)) is None:
             if _library(operator) == "pennylane" and hasattr(operator, "wires"):
                 operator = getattr(operator, "obs", operator).matrix(range(len(space.dims)))
-            row += space.coordinates(as_hermitian(operator, label, space.size)) / space.size
+            matrix = _hermitian(as_array(operator, label, dims), label, space.size)
+            row += space.coordinates(matrix) / space.size
         elif not space.is_qubits:
             raise ValueError(
                 f"{label} is a Pauli sum, but the sizes are {space.dims}; use a matrix."
@@ -162,10 +205,14 @@ def as_observables(operators: Any, space: Space, bit_order: BitOrder, name: str)
     return rows
 
 
-def as_state(value: Any, name: str, size: int) -> Tensor:
-    """A Hermitian matrix of unit trace, from that or from a ket. It need not be positive."""
-    array = as_array(value, name)
-    matrix = as_hermitian(array.outer(array.conj()) if array.ndim == 1 else array, name, size)
+def as_states(named: Sequence[tuple[str, Any]], space: Space) -> Tensor:
+    """(n, D, D): Hermitian matrices of unit trace, perhaps not positive, from those or kets."""
+    dims = common_dims(named, space.dims)
+    return torch.stack([_as_state(as_array(v, name, dims), name, space.size) for name, v in named])
+
+
+def _as_state(array: Tensor, name: str, size: int) -> Tensor:
+    matrix = _hermitian(array.outer(array.conj()) if array.ndim == 1 else array, name, size)
     if abs((trace := matrix.trace().real.item()) - 1) > 10 * TOLERANCE:
         what = "squared norm" if array.ndim == 1 else "trace"
         raise ValueError(f"{name} has the {what} {trace:.6g}; a state's is 1.")

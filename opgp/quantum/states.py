@@ -16,7 +16,7 @@ from ..data.observations import as_variances
 from ..linalg.matrices import slices, white_noise
 from ..process.prediction import Prediction, require_level
 from ..process.process import GaussianProcess
-from .objects import TOLERANCE, BitOrder, as_observables, as_state, listed, reversed_factors
+from .objects import TOLERANCE, BitOrder, as_observables, as_states, listed, reversed_factors
 from .physical import nearest
 from .space import Space
 
@@ -25,12 +25,14 @@ from .space import Space
 class Estimate:
     """A function of the state at m points, known by its `draws`, (count, m).
 
-    The mean, median and bounds are cut to the function's physical range.
+    The mean, median and bounds are those of the draws after each is cut to the function's physical
+    range, from `low` to `high`. If most draws lie beyond one end, all are first moved back until
+    half do, since noise that overshoots the end is no proof that the value is exactly there.
 
     Attributes:
         at_state: for physical draws, the value at `States.state`. Noise moves the entropy and a
-            high fidelity one way only, and draws carry that bias twice. So this value serves as
-            the mean and median, and an interval spans the draws and their mirror image about it.
+            high fidelity one way only, and draws carry that bias twice. So the mean, median and
+            interval take in the mirror image of the draws about this value too.
     """
 
     draws: Tensor
@@ -40,30 +42,38 @@ class Estimate:
 
     @property
     def mean(self) -> Tensor:
-        return self._cut(self.draws.mean(0) if self.at_state is None else self.at_state)
+        """(m,): the mean within the physical range."""
+        return self._images.mean((0, 1))
 
     @property
     def median(self) -> Tensor:
-        return self._cut(self._quantile(0.5)) if self.at_state is None else self.mean
+        """(m,): the median within the physical range."""
+        return self._quantile(0.5)[0] if self.at_state is None else self._cut(self.at_state)
 
     @property
     def stddev(self) -> Tensor:
+        """(m,): the standard deviation of the draws, before they are cut."""
         return self.draws.std(0)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Central (lower, upper) bounds, each (m,)."""
+        """Central (lower, upper) bounds, each (m,). `level` must lie between 0 and 1."""
         require_level(level)
-        lower, upper = self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
-        if (centre := self.at_state) is not None:
-            lower, upper = lower.minimum(2 * centre - upper), upper.maximum(2 * centre - lower)
-        return self._cut(lower), self._cut(upper)
+        return self._quantile((1 - level) / 2).amin(0), self._quantile((1 + level) / 2).amax(0)
+
+    @cached_property
+    def _images(self) -> Tensor:
+        """(1 or 2, count, m): the draws, and any mirror image of them, in the physical range."""
+        if self.at_state is not None:
+            return self._cut(torch.stack([self.draws, 2 * self.at_state - self.draws]))
+        median = self.draws.median(0).values
+        return self._cut(self.draws + (self._cut(median) - median))[None]
 
     def _cut(self, values: Tensor) -> Tensor:
         return values.clamp(self.low, self.high)
 
     def _quantile(self, share: float) -> Tensor:
         rank = min(max(round(share * (len(self.draws) + 1)), 1), len(self.draws))
-        return self.draws.kthvalue(rank, 0).values
+        return self._images.kthvalue(rank, 1).values
 
 
 class States:
@@ -172,7 +182,7 @@ class States:
         return draws + ((share * room).sqrt() / unknown.norm(dim=-1, keepdim=True) - 1) * unknown
 
     def purity(self, *, count: int = 2000, generator: torch.Generator | None = None) -> Estimate:
-        """tr ρ², from draws that are not projected."""
+        """tr ρ² at each point, from `count` draws (at least 2) that are not projected."""
         size = self.space.size
         return self._estimate(
             lambda f, _: (1 + f.square().sum(-1)) / size,
@@ -183,7 +193,7 @@ class States:
         )
 
     def entropy(self, *, count: int = 400, generator: torch.Generator | None = None) -> Estimate:
-        """The von Neumann entropy in bits, from physical draws."""
+        """The von Neumann entropy in bits at each point, from `count` physical draws."""
 
         def bits(draws: Tensor, _: slice) -> Tensor:
             spectrum = torch.linalg.eigvalsh(self.space.states(draws)).clamp_min(0)
@@ -201,6 +211,9 @@ class States:
         Args:
             target: σ, a ket or a density matrix, or a list or 3-D array with one for each point.
             count: of the draws: by default 2000, or 400 if they are projected.
+
+        Raises:
+            ValueError: if a target is not a state of the model's subsystems.
         """
         spectrum, vectors = torch.linalg.eigh(self._targets(target))
         if (lowest := spectrum.min() if len(self) else 0) < -10 * TOLERANCE:
@@ -230,7 +243,7 @@ class States:
         if several and len(target) != m:
             raise ValueError(f"target must be one state or {m} of them, not {len(target)}.")
         named = {f"target[{i}]": t for i, t in enumerate(target)} if several else {"target": target}
-        matrices = torch.stack([as_state(value, name, size) for name, value in named.items()])
+        matrices = as_states(list(named.items()), self.space)
         return matrices.to(self.s.device, self.s.dtype.to_complex()).expand(m, -1, -1)
 
     def to_qutip(self) -> list[Any]:

@@ -3,6 +3,7 @@
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pennylane as qml
 import pytest
 import qutip
@@ -252,3 +253,80 @@ ZEROS = np.zeros((5, 2), dtype=int)
 def test_errors_name_the_row(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def mixed(library, dims):
+    if library == "qutip":
+        return qutip.Qobj(np.eye(6) / 6, dims=[list(dims)] * 2)
+    return DensityMatrix(np.eye(6) / 6, dims)
+
+
+def identity(library, dims):
+    return 6 * mixed(library, dims) if library == "qutip" else Operator(np.eye(6), dims, dims)
+
+
+@pytest.mark.parametrize("library", ["qutip", "qiskit"])
+def test_subsystems_in_another_order_are_refused(library):
+    state, swapped, flat = (mixed(library, dims) for dims in [(2, 3), (3, 2), (6,)])
+    operators = [identity(library, dims) for dims in [(2, 3), (3, 2)]]
+    data = Measurements.from_states([0, 1], [flat, state], errors=0.1)
+    model = fit_states(data)
+    states = model.predict([0, 1])
+    undivided = fit_states(Measurements.from_states([0], [flat], errors=0.1))
+    for call in [
+        lambda: Measurements.from_states([0, 1], [state, swapped]),
+        lambda: Measurements.from_states([0, 1, 2], [np.eye(6) / 6, state, swapped]),
+        lambda: Measurements.from_states([0], [swapped], dims=(2, 3)),
+        lambda: Measurements.from_expectations([0], operators, [[1, 1]], errors=1),
+        lambda: Measurements.from_povm([0, 1], [operators[:1], operators[1:]], [[1], [1]]),
+        lambda: states.expect(operators[1]),
+        lambda: states.fidelity(swapped),
+        lambda: states.fidelity([state, swapped]),
+        lambda: fit_states(data, mean=lambda _: swapped),
+        lambda: model.suggest([0], [operators[1:]]),
+        lambda: undivided.suggest([0], [operators[:1], operators[1:]]),
+    ]:
+        with pytest.raises(ValueError, match=r"subsystems differ.*\(2, 3\).*\(3, 2\)"):
+            call()
+    assert data.dims == (2, 3)
+    assert states.expect([operators[0], identity(library, (6,))]).mean.numpy() == pytest.approx(1)
+
+
+def test_an_undivided_object_of_qiskit_is_in_its_order_too():
+    state = DensityMatrix(qutip.rand_dm(6, seed=0).full(), (2, 3))
+    states = states_of(Measurements.from_states([0], [state]))
+    assert states.fidelity(DensityMatrix(state.data)).mean.item() == pytest.approx(1, abs=1e-4)
+    assert states.expect(Operator(state.data)).mean.item() == pytest.approx(state.purity().real)
+
+
+def test_operators_between_different_subsystems_are_refused():
+    for operator in qutip.Qobj(np.eye(6), [[2, 3], [3, 2]]), Operator(np.eye(6), (2, 3), (3, 2)):
+        with pytest.raises(ValueError, match=r"one side of operators\[0\]"):
+            Measurements.from_expectations([0], [operator], [1], errors=1)
+    with pytest.raises(TypeError, match="super"):
+        Measurements.from_expectations([0], [qutip.spre(pauli("Z"))], [1], errors=1)
+
+
+@pytest.mark.parametrize("count", ["724670.33", "1.0000001", "-3", "1e+30", "nan"])
+def test_a_count_that_is_not_whole_is_quoted_in_full(count):
+    with pytest.raises(ValueError, match="whole number") as caught:
+        Measurements.from_povm([0], [UP, DOWN], [[5, float(count)]])
+    assert f"counts[0][1] is {count};" in str(caught.value)
+
+
+def test_pandas_objects_with_different_indexes_are_refused():
+    table = pd.DataFrame({"s": [0.0, 1, 2], "up": 9, "down": 1, "setting": "Z"})
+    table["counts"], table["state"] = [{"0": 1}] * 3, [UP] * 3
+    s, later = table["s"][:-1], table[1:]
+    for call in [
+        lambda: Measurements.from_counts(s, later["setting"], later["counts"], bit_order="big"),
+        lambda: Measurements.from_expectations(s, "Z", later["down"], errors=1),
+        lambda: Measurements.from_expectations(s, "Z", s, errors=later["down"]),
+        lambda: Measurements.from_povm(table.index[:-1], [UP, DOWN], later[["up", "down"]]),
+        lambda: Measurements.from_states(s, later["state"]),
+    ]:
+        with pytest.raises(ValueError, match="different indexes"):
+            call()
+    values = table[["up", "down"]]
+    data = Measurements.from_expectations(table["s"], ["X", "Z"], values, errors=values.iloc[0])
+    assert data.readings()[0].variances.tolist() == [81, 1] * 3

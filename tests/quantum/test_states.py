@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 import opgp
 from experiments import driven
 from experiments.driven import pauli
-from opgp.quantum import Measurements, fit_states, fitting
+from opgp.quantum import Estimate, Measurements, fit_states, fitting
 from opgp.quantum.physical import nearest
 from opgp.quantum.space import Space
 from tests.catalogue import normal, positive
@@ -233,6 +233,22 @@ def test_large_problems_are_conditioned_exactly(monkeypatch):
     assert ((law.mean - whole.mean).abs() < 0.2 * whole.stddev).all()
 
 
+def test_each_candidate_is_scored_once(monkeypatch):
+    scored, trained = [], []
+
+    def fit(*args, **options):
+        trained.append(model := opgp.fit(*args, **options))
+        density = model.log_prob
+        model.log_prob = lambda: scored.append(model) or density()
+        return model
+
+    monkeypatch.setattr(fitting, "fit", fit)
+    t = np.linspace(0, 4, 12)
+    model = fit_states(qubit_counts(t, bloch(t), 300, np.random.default_rng(0)))
+    assert len(scored) == len(set(scored)) == len(model.search.trials)
+    assert model.regression is trained[-1]
+
+
 def test_tilted_measurements_and_two_parameters():
     rng, truth = np.random.default_rng(0), lambda s: bloch(s[:, 0] * s[:, 1])
     s, axes = rng.uniform(size=(80, 2)), rng.normal(size=(80, 3))
@@ -326,3 +342,94 @@ def test_pandas_columns_are_taken_by_position(system):
         [0, 1, 2], effects, pd.DataFrame({"up": [9] * 3, "down": [1] * 3})
     )
     assert data.readings()[0].values.tolist() == [0.9, 0.1] * 3
+
+
+def test_the_mean_of_a_nearly_pure_state_lies_inside_its_interval():
+    t, length = np.linspace(0, 3, 12), (2 * 0.983 - 1) ** 0.5
+    vectors = length * np.column_stack([np.sin(t + 0.8), 0 * t, np.cos(t + 0.8)])
+    kets = np.column_stack([np.cos(t / 2 + 0.4), np.sin(t / 2 + 0.4)])
+    purities = []
+    for seed in range(4):
+        data = qubit_counts(t, vectors, 200, np.random.default_rng(seed))
+        states = fit_states(data, kernel=RBFKernel()).predict(t)
+        for law in states.purity(), states.fidelity(kets), states.entropy():
+            lower, upper = law.interval()
+            assert ((lower + 1e-5 < law.mean) & (law.mean < upper - 1e-5)).all()
+        purities.append(states.purity().mean)
+    assert torch.cat(purities).mean() == pytest.approx(0.983, abs=0.015)
+
+
+@pytest.mark.parametrize("centre", [1.0, 1.5])
+def test_an_estimate_at_or_past_its_limit_keeps_its_spread(centre):
+    """The mean of min(Z, 0) is -1 / √(2π) for a standard normal Z."""
+    quantiles = torch.special.ndtri((torch.arange(4001).double() + 0.5) / 4001)
+    law = Estimate(centre + 0.01 * quantiles[:, None], 0.0, 1.0)
+    assert law.mean.item() == pytest.approx(1 - 0.01 / (2 * np.pi) ** 0.5, abs=1e-5)
+    assert torch.cat(law.interval()).tolist() == pytest.approx([1 - 0.0196, 1], abs=1e-4)
+
+
+def repeated_bases(qubits, shots, rng, shuffled=False):
+    """Shadows of qubits with <Z> = 0.7, at 600 points that each have 100 random bases."""
+    recipes = [rng.integers(3, size=(100, qubits)).repeat(shots, 0) for _ in range(600)]
+    recipes = rng.permutation(recipes, axis=1) if shuffled else np.array(recipes)
+    return rng.uniform(size=recipes.shape) < np.where(recipes == 2, 0.15, 0.5), recipes
+
+
+def assert_calibrated(found, truth, error):
+    assert found.values.std() == pytest.approx(error, rel=0.1)
+    for variances in found.errors.square(), found.covariance:
+        assert variances.mean().sqrt() == pytest.approx(error, rel=0.05)
+    assert found.variances.mean().sqrt() > 0.95 * error
+    assert 0.92 < ((found.values - truth).abs() < 1.96 * found.errors).double().mean() < 0.98
+
+
+@pytest.mark.parametrize("qubits", [1, 2, 8])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_shadows_with_many_shots_for_each_basis(qubits, shuffled):
+    """Over M bases of m shots, the variance is (2 z² + 3 (1 - z²) / m) / M = 0.1028²."""
+    shadows = repeated_bases(qubits, 20, np.random.default_rng(0), shuffled)
+    data = Measurements.from_shadows(range(600), *shadows, bases="XYZ")
+    for estimator, error in ("shadow", 0.1028), ("matched", (0.51 * 3 / 2000) ** 0.5):
+        found = data.local_observables("Z".ljust(qubits, "I"), estimator=estimator, covariance=True)
+        assert_calibrated(found, 0.7, error)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_shadows_with_unequal_shots(shuffled):
+    shots = np.arange(100) % 39 + 1
+    shadows = repeated_bases(7, shots, np.random.default_rng(0), shuffled)
+    data = Measurements.from_shadows(range(600), *shadows, bases="XYZ")
+    found = data.local_observables("ZIIIIII", estimator="shadow", covariance=True)
+    variance = (2 * 0.49 * shots @ shots + 3 * 0.51 * shots.sum()) / shots.sum() ** 2
+    assert_calibrated(found, 0.7, variance**0.5)
+
+
+def test_counts_in_random_bases_have_the_stated_covariance():
+    rng = np.random.default_rng(0)
+    letters = rng.choice(list("XYZ"), (600 * 100, 2))
+    p = np.where(letters[..., None] == "Z", [0.85, 0.15], 0.5)
+    numbers = rng.multinomial(20, (p[:, 0, :, None] * p[:, 1, None]).reshape(-1, 4)).tolist()
+    counts = [dict(zip(["00", "01", "10", "11"], row, strict=True)) for row in numbers]
+    s, settings = np.arange(600).repeat(100), list(map("".join, letters))
+    data = Measurements.from_counts(s, settings, counts, bit_order="big")
+    operators = ["ZI", "ZZ", {"ZI": 1, "IZ": -0.5, "XX": 1, "II": 2}]
+    found = data.local_observables(operators, estimator="shadow", covariance=True)
+    assert found.errors[:, 0].mean() == pytest.approx(0.1028, rel=0.02)
+    assert_draws(found.values, torch.tensor([0.7, 0.49, 2.35]), found.covariance.mean(0))
+
+
+def test_every_basis_equally_often_leaves_only_shot_noise():
+    data = qubit_counts([0.0], np.array([[0, 0, 0.7]]), 1000, np.random.default_rng(0))
+    shadow, matched = (data.local_observables("Z", estimator=e) for e in ("shadow", "matched"))
+    assert_close(shadow.values, matched.values)
+    assert_close(shadow.errors, matched.errors)
+
+
+def test_bases_that_are_not_uniform_are_refused():
+    recipes = np.random.default_rng(0).choice(3, (1, 2000, 4), p=[0.2, 0.2, 0.6])
+    biased = Measurements.from_shadows([0], 0 * recipes, recipes, bases="XYZ")
+    with pytest.raises(ValueError, match="shots at a point measured ZIII"):
+        biased.local_observables("ZIII", estimator="shadow")
+    partial = Measurements.from_counts([0] * 4, list("XYZI"), [{"0": 9}] * 4, bit_order="big")
+    with pytest.raises(ValueError, match="leave out a qubit of Z"):
+        partial.local_observables("Z", estimator="shadow")
