@@ -16,6 +16,7 @@ from .data.observations import Observations
 from .data.schema import Schema
 from .fitting import fit
 from .kernel_ridge import ridge
+from .kernel_ridge.single import weighted
 from .kernels import Separable
 from .kernels.stock import is_scalar
 from .solvers import Solver
@@ -23,6 +24,23 @@ from .solvers import Solver
 __all__ = ["GaussianProcessRegressor", "RidgeRegressor"]
 
 _TARGETS = {"ensure_2d": False, "dtype": np.float64, "ensure_all_finite": "allow-nan"}
+
+
+def _weights(sample_weight: ArrayLike | None, n: int) -> np.ndarray:
+    """One weight for each of n rows, from None, a number or an array."""
+    weights = np.asarray(1.0 if sample_weight is None else sample_weight, dtype=np.float64)
+    if weights.shape not in ((), (n,)):
+        raise ValueError(f"sample_weight must have shape ({n},), not {weights.shape}.")
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError("sample_weight must be finite and not negative.")
+    if not weights.any():
+        raise ValueError("Every sample weight is zero; at least one must be positive.")
+    return np.broadcast_to(weights, n)
+
+
+def _by_output(values: torch.Tensor, axes: int) -> np.ndarray:
+    """`values`, without the axis that follows the first `axes` if it holds a single output."""
+    return (values.squeeze(axes) if values.ndim > axes else values).numpy()
 
 
 class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -41,11 +59,11 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         found, truth = (v.reshape(len(v), -1).T for v in (found, check_array(y, **_TARGETS)))
         if found.shape != truth.shape:
             raise ValueError(f"y must have shape {found.T.shape}, not {truth.T.shape}.")
-        weights = np.ones(truth.shape[1]) if sample_weight is None else np.asarray(sample_weight)
+        weights = _weights(sample_weight, truth.shape[1])
         scores = [
             r2_score(values[seen], estimates[seen], sample_weight=weights[seen])
             for values, estimates, seen in zip(truth, found, ~np.isnan(truth), strict=True)
-            if seen.sum() > 1
+            if seen.sum() > 1 and weights[seen].any()
         ]
         return float(np.mean(scores)) if scores else np.nan
 
@@ -55,6 +73,9 @@ class GaussianProcessRegressor(_Regressor):
 
     The arguments are those of `opgp.fit`. `output_transform` is its `transform`, a name that
     scikit-learn keeps for transformers.
+
+    Like scikit-learn's own Gaussian process, it treats y of shape (n, 1) as (n,), and it takes no
+    `sample_weight`. The known variances `noise` say how much each row counts.
 
     Attributes:
         model_: the fitted `ExactModel`.
@@ -94,26 +115,31 @@ class GaussianProcessRegressor(_Regressor):
     def predict(
         self, X: ArrayLike, return_std: bool = False, return_cov: bool = False, noisy: bool = False
     ) -> Any:
-        """The mean, and on request the deviations or each output's covariance, (m, m, d).
+        """The mean at X, (m, d), and on request the deviations or each output's covariance.
 
-        They are those of the function itself, or if `noisy` of new observations.
+        Those are (m, d) and (m, m, d). With one output, every result lacks the axis d. They
+        describe the function itself, or if `noisy` new observations.
+
+        Raises:
+            ValueError: if both are requested.
         """
         if return_std and return_cov:
             raise ValueError("At most one of return_std and return_cov can be requested.")
         x = self._new_points(X)
         law = self.model_.predict(x, noisy=noisy)
+        mean = _by_output(law.mean, 1)
         if return_cov:
             joint = law.covariance
-            return law.mean.numpy(), (joint.diagonal(0, 1, 3) if joint.ndim > 2 else joint).numpy()
-        return (law.mean.numpy(), law.stddev.numpy()) if return_std else law.mean.numpy()
+            return mean, _by_output(joint.diagonal(0, 1, 3) if joint.ndim > 2 else joint, 2)
+        return (mean, _by_output(law.stddev, 1)) if return_std else mean
 
     def sample_y(self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
-        """Joint draws of the function, (m, d, n_samples) or (m, n_samples)."""
+        """Joint draws of the function, (m, d, n_samples), or (m, n_samples) for one output."""
         x, seed = self._new_points(X), int(check_random_state(random_state).randint(2**31))
         draws = self.model_.predict(x).sample(
             n_samples, generator=torch.Generator().manual_seed(seed)
         )
-        return draws.movedim(0, -1).numpy()
+        return np.moveaxis(_by_output(draws, 2), 0, -1)
 
 
 class RidgeRegressor(_Regressor):
@@ -141,23 +167,61 @@ class RidgeRegressor(_Regressor):
         self.kernel, self.alpha, self.lengthscale = kernel, alpha, lengthscale
         self.fit_intercept, self.solver = fit_intercept, solver
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        data = Observations(*self._training_data(X, y))
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Minimises Σ_i w_i ‖y_i - F(x_i)‖² + alpha ‖F‖², as `KernelRidge` does.
+
+        Args:
+            X: (n, p).
+            y: (n,) or (n, d).
+            sample_weight: w, a number or (n,). A row of weight k counts as k rows, in the
+                intercept and the default lengthscales too.
+
+        Raises:
+            ValueError: if a weight is negative or all are zero, or `lengthscale` is not positive.
+        """
+        x, y = self._training_data(X, y)
+        weights = _weights(sample_weight, len(x))
+        x, y, weights = (values[weights > 0] for values in (x, y, weights))
+        data = Observations(x, y)
         if not 0 < self.lengthscale < np.inf:
             raise ValueError(f"lengthscale must be positive, not {self.lengthscale}.")
         if self.kernel is None:
-            kernel = MaternKernel(ard_num_dims=data.x.shape[1]).double()
-            kernel.lengthscale = self.lengthscale * data.x.shape[1] ** 0.5 * spread(data.x)
+            kernel = MaternKernel(ard_num_dims=x.shape[1]).double()
+            shifted = x - x[:1]  # so that a constant column has a deviation of exactly zero
+            deviations = _mean((shifted - _mean(shifted, weights)) ** 2, weights) ** 0.5
+            scales = data.x.new_tensor(deviations)
+            scales = scales.where(scales > 0, spread(data.x))
+            kernel.lengthscale = self.lengthscale * x.shape[1] ** 0.5 * scales
         else:
             kernel = independent_copy(self.kernel)
         if is_scalar(kernel, data.x):
             kernel = Separable(kernel, np.eye(data.d))
-        centre = data.y.nanmean(0).nan_to_num() * self.fit_intercept
-        centred = data.replace(y=data.y - centre)
+        centre = _mean(y, weights) * self.fit_intercept
+        centred = Observations(x, y - centre)
+        if sample_weight is not None:
+            centred = _reweighted(weighted(kernel, centred), data.x.new_tensor(weights))
         self.ridge_ = ridge(kernel, centred, penalty=self.alpha, solver=self.solver)
-        self.intercept_ = centre.numpy()
+        self.intercept_ = np.asarray(centre)
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
+        """F(X) plus the intercept, (m,) or (m, d) as y was. As in `KernelRidge`, d may be 1."""
         x = self._new_points(X)
         return self.ridge_.predict(x).numpy() + self.intercept_
+
+
+def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted mean of each column, over what is not NaN. It is zero for an empty column."""
+    total = weights @ ~np.isnan(values)
+    return weights @ np.nan_to_num(values) / np.where(total > 0, total, 1)
+
+
+def _reweighted(data: Observations, weights: torch.Tensor) -> Observations:
+    """`data`, with the noise of each row divided by its weight."""
+    noise, covariance = data.noise, data.noise_covariance
+    return Observations(
+        data.x,
+        data.y,
+        noise=None if noise is None else noise / weights[:, None],
+        noise_covariance=None if covariance is None else covariance / weights[:, None, None],
+    )

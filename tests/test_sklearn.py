@@ -2,11 +2,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from gpytorch.kernels import MaternKernel, RBFKernel
+from sklearn import gaussian_process
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils.validation import has_fit_parameter
 
 import opgp
 from opgp.sklearn import GaussianProcessRegressor, RidgeRegressor
@@ -58,3 +60,50 @@ def test_noise_is_matched_by_name():
     y, noise = pd.DataFrame(Y, columns=["b", "a"]), pd.Series({"a": 0.5, "b": 0.001})
     estimator = GaussianProcessRegressor(RBFKernel(), noise=noise).fit(X, y)
     assert estimator.model_.data.noise.tolist() == [[0.001, 0.5]]
+
+
+@pytest.mark.parametrize("m", [1, 3])
+@pytest.mark.parametrize("y", [Y[:12, 0], Y[:12, :1], Y[:12]], ids=["(n,)", "(n, 1)", "(n, 2)"])
+def test_shapes_are_those_of_scikit_learns_estimators(y, m):
+    def shapes(process, ridge):
+        process.fit(X[:12], y)
+        results = [process.predict(X[:m]), process.sample_y(X[:m]), process.sample_y(X[:m], 4)]
+        results += process.predict(X[:m], return_std=True) + process.predict(X[:m], return_cov=True)
+        return [result.shape for result in (*results, ridge.fit(X[:12], y).predict(X[:m]))]
+
+    theirs = gaussian_process.GaussianProcessRegressor(alpha=0.1, optimizer=None), KernelRidge()
+    assert shapes(GaussianProcessRegressor(RBFKernel()), RidgeRegressor()) == shapes(*theirs)
+
+
+@pytest.mark.parametrize("weights", [2.5, RNG.uniform(size=60) * (X[:, 0] > 0.2)], ids=["one", "n"])
+def test_weights_are_those_of_kernel_ridge(weights):
+    kernel = RBFKernel().double()
+    kernel.lengthscale = 0.5
+    ours = RidgeRegressor(kernel, alpha=0.3, fit_intercept=False).fit(X, Y, sample_weight=weights)
+    theirs = KernelRidge(0.3, kernel="rbf", gamma=2).fit(X, Y, sample_weight=weights)
+    assert_close(ours.predict(X), theirs.predict(X), 1e-7)
+
+
+def on_curves():
+    coupling = opgp.kernels.Integral(opgp.kernels.Grid([0.0, 3.0]), RBFKernel())
+    return opgp.kernels.Separable(RBFKernel(), coupling)
+
+
+@pytest.mark.parametrize("kernel", [None, on_curves()], ids=["default", "curves"])
+def test_whole_weights_are_repeated_rows(kernel):
+    counts = np.arange(60) % 4
+    weighted = RidgeRegressor(kernel).fit(X, GAPPY, sample_weight=counts)
+    repeated = RidgeRegressor(kernel).fit(X.repeat(counts, 0), GAPPY.repeat(counts, 0))
+    assert_close(weighted.predict(X), repeated.predict(X))
+
+
+@pytest.mark.parametrize("weights", [-1.0, np.nan, 0.0, np.ones(59), np.ones((60, 1))])
+def test_bad_weights_are_named(weights):
+    with pytest.raises(ValueError, match=r"sample.weight"):
+        RidgeRegressor().fit(X, Y, sample_weight=weights)
+
+
+def test_the_process_takes_weights_only_if_scikit_learns_does():
+    pair = GaussianProcessRegressor(), gaussian_process.GaussianProcessRegressor()
+    ours, theirs = (has_fit_parameter(estimator, "sample_weight") for estimator in pair)
+    assert ours == theirs
