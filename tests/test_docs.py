@@ -10,19 +10,51 @@ import pytest
 import opgp
 
 ROOT = Path(__file__).parents[1]
+PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 BLOCKS = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    for page in sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    for page in PAGES
 }
+
+
+def run(blocks):
+    """Runs the blocks in one namespace, and returns the first function of opgp that they call."""
+    called, namespace = [], {"__name__": "example"}
+
+    def watch(frame, event, _):
+        module = frame.f_globals.get("__name__", "")
+        if module.split(".")[0] == "opgp" and frame.f_back.f_globals is namespace:
+            called.append(frame.f_code.co_qualname)
+            sys.settrace(previous)  # one is enough, and tracing is slow
+
+    previous = sys.gettrace()
+    sys.settrace(watch)
+    try:
+        for block in blocks:
+            exec(block, namespace)
+    finally:
+        sys.settrace(previous)
+    return called
 
 
 @pytest.mark.parametrize("page", [page for page, blocks in BLOCKS.items() if blocks])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "example"}
-    for block in BLOCKS[page]:
-        exec(block, namespace)
-    assert any("opgp" in repr(value) for value in namespace.values())
+    assert run(BLOCKS[page])
+
+
+def test_an_import_alone_is_no_example():
+    assert not run(["import opgp\nfrom opgp import kernels, plot"])
+    assert run(["import opgp", "opgp.Observations([0.0], [1.0])"])
+
+
+def test_no_example_is_missed():
+    """A page that is not found, or a block that is fenced in another way, would never run."""
+    assert BLOCKS["README.md"] and BLOCKS["tutorial.md"]
+    for page in PAGES:
+        fenced = re.findall(r"```(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+        examples = [block for block in fenced if re.search(r"^\s*(import|from) opgp", block, re.M)]
+        assert all(block.startswith("python\n") for block in examples), page.name
 
 
 def test_the_site_builds(tmp_path):

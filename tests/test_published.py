@@ -20,23 +20,30 @@ def test_tecator(data_dir):
     assert curves.tecator(data_dir)["test RMSE"].iloc[0] <= 0.52
 
 
-MISSED = pytest.mark.xfail(reason="target not met; see docs/results.md", raises=AssertionError)
-
-
 @pytest.mark.parametrize(
-    ("name", "target"),
+    ("name", "target", "missed"),
     [
-        ("Jura", 0.47),
-        ("EEG", 0.49),
-        ("Air temperature", 0.1077),
-        pytest.param("Jura, log", 0.3996, marks=MISSED),
-        pytest.param("Exchange rates", 0.045, marks=MISSED),
+        ("Jura", 0.47, {}),
+        ("EEG", 0.49, {}),
+        ("Air temperature", 0.1077, {}),
+        ("Jura, log", 0.3996, {"error": 0.41}),
+        ("Exchange rates", 0.045, {"error": 0.065, "coverage": 0.7}),
     ],
 )
-def test_default_fits(data_dir, name, target):
+def test_default_fits(data_dir, name, target, missed):
+    """`missed` has a looser bound for each target that docs/results.md reports as not met.
+
+    The expected failure is strict: the test fails if another target is missed, if a looser bound
+    is broken, or if a missed target is met. Both figures are judged on one fit, as fits are slow.
+    """
     found = published.run(name, data_dir)[1]
-    assert found["predict"] <= target
-    assert found["predict coverage"] >= 0.85
+    error, coverage = found["predict"], found["predict coverage"]
+    assert error <= missed.get("error", target)
+    assert coverage >= missed.get("coverage", 0.85)
+    met = {"error": error <= target, "coverage": coverage >= 0.85}
+    assert not any(met[figure] for figure in missed), "A target is now met; take it out of missed."
+    if missed:
+        pytest.xfail(f"the target for {' and '.join(missed)} is not met; see docs/results.md")
 
 
 def test_heisenberg_bonds_from_shadows(data_dir):

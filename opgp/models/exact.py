@@ -401,6 +401,10 @@ class ExactModel(gpytorch.models.ExactGP):
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> "ExactModel":
         return self.update(inputs, targets, **kwargs)
 
+    def transform_inputs(self, X: Tensor) -> Tensor:
+        """X itself. BoTorch's `fit_gpytorch_mll` asks every model for this."""
+        return X
+
     def _apply(self, fn: Any) -> "ExactModel":
         data, index = self.data.convert(fn), self.index  # it may refuse
         super()._apply(fn)

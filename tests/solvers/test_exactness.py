@@ -25,7 +25,53 @@ class Exactly(Requested):
 
 def every_solver(case):
     system = solvers.Automatic().system(case.prior.problem(case.data)).detach()
-    return [Exactly(plan.steps) for plan in plans(system)]
+    found = [Exactly(plan.steps) for plan in plans(system)]
+    assert ("dense",) in [solver.steps for solver in found]
+    return found
+
+
+SEPARABLE = {"separable", "fixed", "repeated eigenvalues", "rank one", "complex base", "composed"}
+GAPS = "gaps", "few gaps", "mostly gaps", "long format"
+POOLED = "many directions", "replicates", "replicates with gaps"
+
+
+def expected_plans(kernel, data):
+    """Those that the structure of the kernel and the data must offer, whatever the values."""
+    grid = set()  # for a table without gaps
+    if kernel in SEPARABLE | {"separable + factored"}:
+        grid = {"Cholesky per output", "eigendecomposition", "band"}
+    elif kernel == "shared coupling":
+        grid = {"Cholesky per output"}
+    mixed = {f"low-rank mixing + {plan}" for plan in {"dense", *grid}}
+    if kernel in ("rank one", "low-rank mixing"):
+        grid |= mixed
+
+    found = {"dense"}
+    if data in ("complete", "same directions"):
+        found |= grid
+    if data == "same directions" and kernel not in ("factored", "two factored", "subclass"):
+        found |= mixed
+    if data in GAPS:  # with one term and very many gaps, the others would need too much memory
+        many = data == "mostly gaps" and kernel not in ("shared coupling", "low-rank mixing")
+        found |= {f"gaps + {plan}" for plan in (grid & {"eigendecomposition"} if many else grid)}
+    if data in POOLED:
+        inner = {"dense", *grid} if data == "replicates" else {"dense"}
+        found |= {f"pooled points + {plan}" for plan in inner}
+    if kernel in ("diagonal", "repeated eigenvalues") and data in ("diagonal noise", "long format"):
+        found.add("independent outputs")
+    if kernel == "diagonal" and data == "long format":
+        found.add("gaps + Cholesky per output")
+
+    if kernel in ("factored", "two factored"):
+        return found | {"Woodbury"} | ({"pooled points + Woodbury"} if data in POOLED else set())
+    if kernel == "separable + factored":
+        outer = {"pooled points + dense", "pooled points + Woodbury + dense"}
+        return {
+            "dense",
+            *(f"Woodbury + {plan}" for plan in found),
+            *(outer if data in POOLED else ()),
+        }
+    return found
 
 
 def check(case, solver, gradients=True):
@@ -73,8 +119,10 @@ def check(case, solver, gradients=True):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_every_solver_matches_the_reference(kernel, data, complex):
     case = problem(kernel, data, n=37 if data in ("complete", "few gaps") else 12, complex=complex)
-    for solver in every_solver(case):
-        assert check(case, solver) == " + ".join(solver.steps)
+    offered = {" + ".join(solver.steps): solver for solver in every_solver(case)}
+    assert expected_plans(kernel, data) - set(offered) == set()
+    for name, solver in offered.items():
+        assert check(case, solver) == name
 
 
 @COMPLEX

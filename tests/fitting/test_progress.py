@@ -1,0 +1,35 @@
+"""A slow fit shows a progress bar on a terminal, and nowhere else."""
+
+import contextlib
+import io
+import time
+
+import pytest
+import torch
+from gpytorch.kernels import RBFKernel
+
+import opgp
+
+
+class Stream(io.StringIO):
+    def __init__(self, terminal):
+        super().__init__()
+        self.terminal = terminal
+
+    def isatty(self):
+        return self.terminal
+
+
+@pytest.mark.parametrize("terminal", [True, False], ids=["terminal", "file"])
+def test_a_slow_fit_shows_progress_on_a_terminal_only(terminal, capsys):
+    pauses = iter(12 * [0.1])  # the bar appears after a second
+
+    def mean(x):
+        time.sleep(next(pauses, 0))
+        return x
+
+    with contextlib.redirect_stderr(Stream(terminal)) as stream:
+        opgp.fit(torch.arange(9), torch.arange(9) % 3, mean=mean, kernel=RBFKernel())
+    assert next(pauses, None) is None
+    assert "opgp.fit" in stream.getvalue() if terminal else stream.getvalue() == ""
+    assert capsys.readouterr().out == ""
