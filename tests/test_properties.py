@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import opgp
@@ -19,8 +19,8 @@ from opgp import dilation, kernels, quantum, stats
 from opgp.sklearn import GaussianProcessRegressor, RidgeRegressor
 from opgp.solvers import Inducing, Iterative, NotConverged, NotPositiveDefinite, StateSpace
 from tests.reference import Dense, assert_close, kron, matern
+from tests.strategies import SCALES, seeded
 
-SCALES = st.sampled_from([1e-8, 1.0, 1e8])
 FORMS = {
     "array": lambda a: a,
     "strided": lambda a: np.repeat(a, 2, 0)[::2],
@@ -30,10 +30,6 @@ FORMS = {
     "tensor": lambda a: torch.tensor(a).mT.contiguous().mT,
     "single": lambda a: a.astype("F" if a.dtype.kind == "c" else "f"),
 }
-
-
-def seeded(count):
-    return settings(max_examples=count, derandomize=True, deadline=None, database=None)
 
 
 @st.composite
