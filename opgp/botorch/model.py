@@ -58,6 +58,8 @@ class Model(BaseModel, FantasizeMixin):
         ValueError: if it is complex, or its noise is a kernel or acts on only some rows.
     """
 
+    noise: Tensor
+    variances: Tensor  # of the prior, for each output of the process
     likelihood = None  # FantasizeMixin asks for it
 
     def __init__(self, model: ExactModel) -> None:
@@ -300,7 +302,7 @@ class Model(BaseModel, FantasizeMixin):
 
     def _copy(self) -> "Model":
         result = copy.copy(self)
-        vars(result).update(
+        result.__dict__.update(
             {name: part.copy() for name, part in vars(self).items() if isinstance(part, dict | set)}
         )
         result._factored = self._given

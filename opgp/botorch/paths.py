@@ -78,7 +78,7 @@ class Paths(SamplePath):
 
     def __init__(self, model: Model, draws: Draws, sample_shape: torch.Size) -> None:
         super().__init__()
-        vars(self)["_model"] = model  # no submodule, so it stays at the precision of the draws
+        self.__dict__["_model"] = model  # no submodule, so it keeps the precision of the draws
         self._draws = draws
         padding = (1,) * len(model.batch_shape)
         self._numbers = torch.arange(sample_shape.numel()).view(*sample_shape, *padding, 1)
