@@ -1,8 +1,11 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests.standin import stand_in
 
 os.environ["MPLBACKEND"] = "Agg"
 
@@ -24,3 +27,10 @@ def data_dir():
     if not path.is_dir():
         pytest.skip("set OPGP_DATA to the folder of the published data sets")
     return path
+
+
+@pytest.fixture
+def cuda():
+    """Makes "cuda" a device: the real one if there is one, and else the stand-in."""
+    with nullcontext() if torch.cuda.is_available() else stand_in():
+        yield

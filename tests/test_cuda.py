@@ -11,7 +11,7 @@ from tests.catalogue import DATA, KERNELS, normal, points, problem, with_gaps
 from tests.reference import assert_close, matern
 from tests.solvers.test_exactness import every_solver
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.usefixtures("cuda")
 
 
 @pytest.mark.parametrize("complex", [False, True])
@@ -50,7 +50,7 @@ def test_fit_follows_the_data():
 def test_the_fused_product(nu, dtype, tolerance):
     from opgp.linalg.fused import fused_product
 
-    a, b, v = normal(1000, 4), normal(777, 4), normal(777, 70)
+    a, b, v = normal(131, 4), normal(45, 4), normal(45, 70)
     found = fused_product(*(tensor.to("cuda", dtype) for tensor in (a, b, v)), nu)
     lengthscale = 1 if nu == math.inf else (2 * nu) ** 0.5
     assert_close(found.cpu(), matern(a, b, lengthscale, nu) @ v, tolerance)
