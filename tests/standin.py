@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -56,6 +56,12 @@ def _put(tensor, place):
 
 def _named(device):
     return CUDA if torch.device(device).type == "cuda" else CPU
+
+
+def _default_device():
+    """The mode that applies it comes after `_Interface`, where there is no such device."""
+    modes = reversed(_get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
 
 
 def _common(places):
@@ -166,7 +172,7 @@ class _Interface(TorchFunctionMode):
             return _METHODS.get(name, func)(*args, **kwargs)
 
         places = [_place(t) for t in _tensors((*args, *kwargs.values()))]
-        asked = kwargs.get("device") or (_device.CURRENT_DEVICE if func in _CONSTRUCTORS else None)
+        asked = kwargs.get("device") or (_default_device() if func in _CONSTRUCTORS else None)
         if asked is not None:
             where, kwargs["device"] = _named(asked), CPU
         elif name.startswith("new_") or name.endswith("_like"):
@@ -210,8 +216,10 @@ def _suspended():
         yield
 
 
-def _backward(tensor, gradient=None, *args, **kwargs):
-    torch.autograd.backward(tensor, gradient, *args, **kwargs)
+def _run_backward(*args, **kwargs):
+    """A mode is off within a function that it intercepts, but backward passes need this one."""
+    with _Interface():
+        return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
 
 def _interpreted_triton():
@@ -236,11 +244,7 @@ def stand_in():
         "torch.cuda.mem_get_info": lambda device=None: (MEMORY, MEMORY),
         "torch.cuda.memory_reserved": lambda device=None: 0,
         "torch.cuda.memory_allocated": lambda device=None: 0,
-        # `_Interface` applies the default device itself.
-        "torch.utils._device._device_constructors": frozenset,
-        # A mode is off within a function that it intercepts, so it must not intercept these.
-        "torch.autograd.has_torch_function": lambda tensors: False,
-        "torch.Tensor.backward": _backward,
+        "torch.autograd._engine_run_backward": _run_backward,
         # The default check compares the devices that the two modes see.
         "torch.utils.checkpoint._allowed_determinism_checks_to_fns": {"default": Tensor.size},
         **(_interpreted_triton() if find_spec("triton") else {}),
@@ -250,3 +254,12 @@ def stand_in():
             stack.enter_context(mock.patch(name, value))
         with _Rules(), _Interface():
             yield
+
+
+@contextmanager
+def default_device(device):
+    torch.set_default_device(device)
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)

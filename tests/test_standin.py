@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.standin import stand_in
+from tests.standin import default_device, stand_in
 
 
 class HostInBackward(torch.autograd.Function):
@@ -20,11 +20,8 @@ class HostInBackward(torch.autograd.Function):
 
 
 def by_default(function):
-    torch.set_default_device("cuda")
-    try:
+    with default_device("cuda"):
         return function()
-    finally:
-        torch.set_default_device(None)
 
 
 def evaluate(expression):

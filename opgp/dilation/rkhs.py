@@ -16,6 +16,7 @@ from .._utils.arrays import (
     unpack,
     with_precision,
 )
+from .._utils.devices import follow
 from .._utils.modules import snapshot
 from ..kernels import OperatorKernel, as_operator_kernel
 from ..linalg.matrices import NotPositiveDefinite, generalised_inverse, mm, slices
@@ -65,7 +66,7 @@ class InducedKernel(OperatorKernel):
         return (1,)
 
     def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
-        return as_inputs(x, name, batched=batched)
+        return follow(as_inputs(x, name, batched=batched), self)
 
     def pairs(self, s: ArrayLike, a: ArrayLike) -> Tensor:
         """Points s and vectors a, (n, d), as inputs of this kernel."""

@@ -7,6 +7,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_inputs, as_tensor, pack, require_finite, unpack
+from .._utils.devices import follow
 from .._utils.modules import apply_to_points
 from ..kernels import Factored, OperatorKernel, Signed
 from ..kernels.scalar import distances
@@ -78,7 +79,7 @@ def estimate_kernel(
             f"draws must have shape (count, {len(points)}, d), not {tuple(values.shape)}."
         )
     require_finite(values, "draws", "they must be complete")
-    return Factored(_Table(points, factor(values)))
+    return Factored(_Table(follow(points, values), factor(follow(values, points))))
 
 
 class _Eigenfunctions(nn.Module):

@@ -103,7 +103,7 @@ class JointKernel(OperatorKernel):
 
     def _cross(self, x1: Tensor, x2: Tensor, shape: tuple[int, ...]) -> Tensor:
         function = self.cross.blocks if isinstance(self.cross, OperatorKernel) else self.cross
-        blocks = with_precision(as_tensor(function(x1, x2), "cross"), x1.dtype)
+        blocks = with_precision(as_tensor(function(x1, x2), "cross"), x1.dtype).to(x1.device)
         if blocks.shape != (len(x1), len(x2), *shape):
             raise ValueError(
                 f"cross must return shape {(len(x1), len(x2), *shape)} for these points, "

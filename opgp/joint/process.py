@@ -8,6 +8,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_tensor, deviations, same_width, with_precision
+from .._utils.devices import follow
 from ..data.observations import NoiseSource, Observations, as_directions
 from ..kernels import Coupling, OperatorKernel, as_operator_kernel
 from ..linalg.matrices import identity, mm, sandwich
@@ -158,6 +159,7 @@ class JointProcess(gpytorch.Module):
 
     def lift(self, data: Observations, part: int) -> Observations:
         """Observations of f (`part` 0) or of g (1) as observations of the pair."""
+        data = data.map(lambda tensor: follow(tensor, self.kernel))
         picks = self._picks(data.x)[part]
         if data.d != len(picks):
             name = ("first", "second")[part]
@@ -182,7 +184,7 @@ class JointProcess(gpytorch.Module):
 def _embed(directions: Tensor | None, picks: Tensor, count: int) -> Tensor:
     if directions is None:
         return picks.expand(count, -1, -1)
-    return mm(with_precision(directions, picks.dtype), picks)
+    return mm(with_precision(directions, picks.dtype).to(picks.device), picks)
 
 
 class Part(NamedTuple):

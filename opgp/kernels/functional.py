@@ -12,6 +12,7 @@ from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
 from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_tensor, with_precision
+from .._utils.devices import follow
 from .._utils.modules import apply_to_points, snapshot
 from ..linalg.matrices import identity, sandwich
 from .algebra import Modulated, OperatorKernel, Scaled, Sum, Warped, require_scalar
@@ -61,8 +62,8 @@ class Integral(FunctionCoupling):
         self.kernel = kernel
 
     def _gram(self, t: Tensor) -> Tensor:
-        points = t[:, None]
-        return scalar_gram(self.kernel, points, points)
+        points = follow(t[:, None], self.kernel)
+        return scalar_gram(self.kernel, points, points).to(t.device)
 
     def at_nodes(self) -> Tensor:
         return self._gram(self.space.nodes)
@@ -96,14 +97,15 @@ class Multiplication(FunctionCoupling):
 
     def at_nodes(self) -> Tensor:
         nodes = self.space.nodes
-        h = self.values if self.function is None else apply_to_points(self.function, nodes[:, None])
+        points = follow(nodes[:, None], self)
+        h = self.values if self.function is None else apply_to_points(self.function, points)
         if (
             h.numel() not in (1, len(nodes))
             or h.is_complex()
             or not ((h >= 0) & h.isfinite()).all()
         ):
             raise ValueError(f"function must be finite and ≥ 0 at each of the {len(nodes)} nodes.")
-        return torch.diag(h.flatten() / self.space.weights)
+        return torch.diag(h.flatten().to(nodes.device) / self.space.weights)
 
 
 class CurveNoise(FunctionCoupling):

@@ -252,6 +252,7 @@ class BlockOperator(ExactOperator):
         return values + mm(blocks, right.vectors.T) * (left.points[:, None] == right.points)
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
+        row_index, col_index = row_index.to(self.device), col_index.to(self.device)
         rows, row_slot = (row_index % self.shape[-2]).unique(return_inverse=True)
         columns, column_slot = (col_index % self.shape[-1]).unique(return_inverse=True)
         return self._entries(rows, columns)[(*batch_indices, row_slot, column_slot)]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.special import ndtr
 
 from .._utils.arrays import ArrayLike, as_tensor, require_finite
+from .._utils.devices import follow
 from ..kernels import as_operator_kernel
 from ..kernels.algebra import require_scalar
 from ..kernels.scalar import distances, scalar_gram
@@ -33,7 +34,7 @@ def _viewed(value: ArrayLike, name: str) -> Tensor:
     """`as_tensor`, without a copy where none is needed."""
     plain = type(value) is np.ndarray and value.dtype == np.float64 and value.flags.carray
     if plain and min(value.strides, default=0) >= 0:
-        return torch.from_numpy(value)
+        return torch.as_tensor(value)
     return (
         value
         if isinstance(value, Tensor) and value.dtype == torch.float64
@@ -46,6 +47,8 @@ def _score(
 ) -> Tensor:
     count, d = members.shape[-2:]
     shares = None if weights is None else as_tensor(weights, "weights")
+    members = follow(members, outcome, shares)
+    shares = None if shares is None else shares.to(members.device)
     try:
         shapes = [
             members.shape[:-2],
@@ -110,12 +113,12 @@ def _sorted_rule(members: Tensor, outcome: Tensor, weights: Tensor | None) -> tu
         return _average(errors.abs(), weights), 2 * _average(
             errors * (2 * weights.cumsum(1) - weights - 1), weights
         )
-    if errors.is_cuda or errors.requires_grad:
+    if not errors.is_cpu or errors.requires_grad:
         errors = errors.sort(1).values
     else:
         errors.numpy().sort(1)  # NumPy's vectorised sort is several times faster
     count = errors.shape[1]
-    ranks = torch.arange(1 - count, count, 2).to(errors)
+    ranks = torch.arange(1 - count, count, 2, dtype=errors.dtype, device=errors.device)
     return errors.abs().mean(1), errors @ (2 * ranks / count**2)
 
 
@@ -285,4 +288,5 @@ def kernel_score(
         )
 
     fair = fair or isinstance(ensemble, Prediction)
-    return _score(rule, members, values, weights, fair, max(members.shape[-2], 1) ** 2)
+    cost = max(members.shape[-2], 1) ** 2
+    return _score(rule, follow(members, kernel), values, weights, fair, cost)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._utils.arrays import ArrayLike, as_weights, same_width
+from .._utils.devices import fixed_order, follow
 from .._utils.memory import require_memory
 from .._utils.modules import independent_copy
 from ..kernels import Radial, as_operator_kernel, distances
@@ -63,7 +64,7 @@ def _pool(x: ArrayLike, y: ArrayLike, kernel: Kernel | None, *, calibrate: bool 
             "x and y must each hold at least one point, of one kind, but have shapes "
             f"{tuple(first.shape)} and {tuple(second.shape)}."
         )
-    points = torch.cat([first, second.to(first.device)]).to(common_dtype(samples))
+    points = torch.cat([follow(first, second), follow(second, first)]).to(common_dtype(samples))
     return _Pooled(points, len(first), _calibrated(kernel, points) if calibrate else kernel)
 
 
@@ -71,7 +72,7 @@ def _pool(x: ArrayLike, y: ArrayLike, kernel: Kernel | None, *, calibrate: bool 
 def _calibrated(kernel: Kernel, points: Tensor) -> Kernel:
     """A copy whose untouched lengthscales are the median distance. It ignores the labels."""
     kernel = independent_copy(kernel).to(points)
-    order = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
+    order = fixed_order(len(points), points.device)
     # Sorted, so that the choice depends on the pooled points alone and the p-value stays exact.
     few = points[np.lexsort(points[:, :8].cpu().numpy().T)][order[:500]]
     inner = {m for d in kernel.modules() if isinstance(d, distances.Distance) for m in d.modules()}
