@@ -7,6 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+WIDEST = 64
+"""Columns of the values in one tile, at most."""
+
 
 @triton.jit
 def _product(  # type: ignore[no-untyped-def]
@@ -60,7 +63,7 @@ def settings(p: int, k: int, nu: float, dtype: torch.dtype) -> dict[str, int | s
         "PRECISION": "tf32x3" if single else "ieee",
         "ROWS": 128 if single else 64,
         "STEP": 32,
-        "WIDTH": min(max(triton.next_power_of_2(k), 16), 64),
+        "WIDTH": min(max(triton.next_power_of_2(k), 16), WIDEST),
     }
 
 

@@ -1,21 +1,40 @@
 """The Gram matrix times vectors, in memory linear in the number of points."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
-from importlib.util import find_spec
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
+from .._utils.memory import tile_size
 from ..kernels.symbolic import Stationary, stationary_parts
 from ..linalg.matrices import by_parts, on_outputs, slices
 from ..linalg.terms import DenseTerm, total
 from .deferred import deferred
-from .rows import Rows, tile_size
+from .rows import Rows
 from .workers import Workers
 
 FUSED_COLUMNS = 32
 """Of x, at most: the fused product unrolls its loop over them."""
+
+_FUSED = "fused product"
+
+
+@cache
+def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why Triton cannot run the fused product there, found by trying its widest tile once."""
+    if torch.version.hip:
+        return "the fused product is not written for ROCm"
+    try:
+        from ..linalg.fused import WIDEST, fused_product
+
+        values = torch.ones(1, WIDEST, dtype=dtype, device=device)
+        fused_product(values[:, :1], values[:, :1], values, 2.5)
+    except torch.OutOfMemoryError:  # this may pass, so it is not remembered
+        raise
+    except Exception as error:  # an import, a compiler and a driver each fail in their own way
+        return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+    return None
 
 
 class Gram:
@@ -61,7 +80,7 @@ class Gram:
     def stationary(self) -> list[tuple[Stationary, Tensor]] | None:
         """The profiles and couplings, if the fused product can take them all."""
         problem, few = self.rows.problem, self.x[:2]
-        if problem.noise_kernels or not find_spec("triton"):
+        if problem.noise_kernels:
             return None
         parts = stationary_parts(problem.kernel.lower(few, few))
         if parts is None or any(part.left.shape[1] > FUSED_COLUMNS for part, _ in parts):
@@ -82,9 +101,17 @@ class Gram:
             )
         return total(parts)
 
+    @cached_property
+    def method(self) -> str:
+        """How `matmul` multiplies, in words for the report."""
+        if not (self.x.is_cuda and self.stationary):
+            return "tiled product"
+        obstacle = _obstacle(self.x.device, self.x.dtype)
+        return f"tiled product, as Triton cannot run here ({obstacle})" if obstacle else _FUSED
+
     def matmul(self, vectors: Tensor) -> Tensor:
         """G · vectors, with no gradient."""
-        own = self.fused(vectors) if self.x.is_cuda and self.stationary else self.tiled(vectors)
+        own = self.fused(vectors) if self.method == _FUSED else self.tiled(vectors)
         return self.workers.gather(own, len(self.x))
 
     def tangent(self, vectors: Tensor) -> Tensor:

@@ -1,37 +1,81 @@
-"""The Triton kernel without a GPU: run by Triton's interpreter, and compiled for an H100."""
+"""The Triton kernel, and what takes its place. Without a GPU, Triton's interpreter runs it."""
 
+import copy
+import math
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+
+from opgp.solvers import Iterative, products
+from tests.catalogue import normal, points, problem
+from tests.reference import assert_close, matern
 
 pytest.importorskip("triton")
 
-INTERPRETED = """
-import math, torch
-from opgp.solvers.products import Gram
-from opgp.solvers.rows import Rows
-from opgp.solvers.workers import Workers
-from opgp.solvers import Iterative
-from opgp.linalg.fused import fused_product
-from tests.catalogue import normal, problem
-from tests.reference import assert_close, matern
 
-for nu in 0.5, 1.5, 2.5, math.inf:
-    for dtype, k, tolerance in (torch.float64, 70, 1e-12), (torch.float32, 3, 1e-5):
-        a, b, v = normal(131, 3), normal(45, 3), normal(45, k)
-        found = fused_product(a.to(dtype), b.to(dtype), v.to(dtype), nu)
-        lengthscale = 1 if nu == math.inf else (2 * nu) ** 0.5
-        assert_close(found, matern(a, b, lengthscale, nu) @ v, tolerance)
-for name in "coregionalization", "shared coupling":
-    case, v = problem(name, "complete", complex=True), normal(20, 3, 2, complex=True)
-    gram = Gram(Rows(case.prior.problem(case.data), Iterative()), Workers(False))
-    assert_close(gram.fused(v), gram.tiled(v), 1e-12)
-    dense = case.dense.gram(case.data.x, case.data.x)
-    assert_close(gram.fused(v).reshape(60, 2), dense @ v.view(60, 2))
-"""
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, math.inf])
+@pytest.mark.parametrize(
+    ("dtype", "k", "tolerance"), [(torch.float32, 3, 1e-5), (torch.float64, 70, 1e-12)]
+)
+def test_the_fused_product(cuda, nu, dtype, k, tolerance):
+    from opgp.linalg.fused import fused_product
+
+    n, m = (1000, 777) if torch.cuda.is_available() else (131, 45)
+    a, b, v = normal(n, 4), normal(m, 4), normal(m, k)
+    found = fused_product(*(tensor.to("cuda", dtype) for tensor in (a, b, v)), nu)
+    lengthscale = 1 if nu == math.inf else (2 * nu) ** 0.5
+    assert_close(found.cpu(), matern(a, b, lengthscale, nu) @ v, tolerance)
+
+
+@pytest.fixture
+def report_of(cuda):
+    """Checks a posterior on CUDA against the dense one. Triton is tried afresh."""
+
+    def solve(kernel):
+        case, x = problem(kernel, "complete", complex=True), points(3)
+        solver = Iterative(tolerance=1e-10, rank=6)
+        posterior = copy.deepcopy(case.prior.given(case.data, solver=solver)).cuda()
+        with torch.no_grad():
+            assert_close(posterior.predict(x).mean.cpu(), case.dense.predict(x)[0], 1e-6)
+        return posterior.report.reason
+
+    products._obstacle.cache_clear()
+    yield solve
+    products._obstacle.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "method"),
+    [("coregionalization", "fused"), ("shared coupling", "fused"), ("subclass", "tiled")],
+)
+def test_stationary_kernels_take_the_fused_product(report_of, kernel, method):
+    assert report_of(kernel).endswith(f"{method} product")
+
+
+def test_without_a_c_compiler_the_product_is_tiled(report_of):
+    with mock.patch("opgp.linalg.fused._product") as kernel:
+        launch = kernel.__getitem__.return_value
+        launch.side_effect = RuntimeError("Failed to find C compiler.\nPlease specify CC.")
+        reasons = report_of("separable"), report_of("separable")
+    assert all("tiled product" in r and "Failed to find C compiler.)" in r for r in reasons)
+    assert launch.call_count == 1
+
+
+def test_without_triton_the_product_is_tiled(report_of):
+    with mock.patch.dict(sys.modules, {"opgp.linalg.fused": None}):
+        assert "tiled product, as Triton cannot run here (ModuleNot" in report_of("separable")
+
+
+def test_on_rocm_the_product_is_tiled(report_of):
+    with mock.patch("torch.version.hip", "6.4"):
+        reason = report_of("separable")
+    assert "tiled product" in reason and "ROCm" in reason
+
 
 COMPILED = """
 import torch, triton
@@ -47,13 +91,10 @@ for dtype, name in (torch.float32, "*fp32"), (torch.float64, "*fp64"):
 """
 
 
-@pytest.mark.parametrize(
-    ("script", "interpret"), [(INTERPRETED, "1"), (COMPILED, "0")], ids=["runs", "compiles"]
-)
-def test_the_fused_product(script, interpret, tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}
+def test_the_fused_product_compiles_for_an_h100(tmp_path):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     root = Path(__file__).parents[2]
     done = subprocess.run(
-        [sys.executable, "-c", script], env=env, cwd=root, capture_output=True, text=True
+        [sys.executable, "-c", COMPILED], env=env, cwd=root, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
