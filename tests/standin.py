@@ -5,7 +5,8 @@ device, so that views, `.data =` and `Module.to` behave as they really do. `_Int
 the device in Python, and `_Rules` carries the names through each ATen operation, backward passes
 included, refusing what CUDA refuses. Triton's interpreter runs the fused product.
 
-It shows where tensors are. It says nothing of a GPU's rounding, speed or use of memory.
+It shows where tensors are, except that unpickled ones come back on the host. It says nothing of a
+GPU's rounding, speed or use of memory.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,8 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
+from torch._C import _SetExcludeDispatchKeyGuard as _excluding
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -96,7 +99,9 @@ class _Rules(TorchDispatchMode):
                 _refuse_as_cuda_does(func, args, kwargs, on_host)
             elif any(t.ndim for t in on_host):
                 where = CPU
-            result = func(*args, **kwargs)
+            # A dispatch mode turns off lazy conjugates, which operations such as pinv use within.
+            with _excluding(DispatchKey.Conjugate, False), _excluding(DispatchKey.Negative, False):
+                result = func(*args, **kwargs)
             if func.overloadpacket is aten.lift_fresh:  # a Python value, as in t[[0, 1]] = 2
                 return _put(result, None)
             placed = {t.untyped_storage()._cdata for t, place in given if place}

@@ -308,6 +308,8 @@ def what_is_on_the_host_stays_there(way):
     model = opgp.fit(x, y, kernel=MaternKernel().cpu())
     for law in model.predict(NEW), model.loo(), model.fill(), model.update(NEW, Y[:3]).loo():
         yield law.variance.numpy()
+    derivative = dilation.radon_nikodym(model.kernel, model.kernel + model.kernel, x[:3])
+    yield derivative.realize().W.to_dense().norm().numpy()
 
 
 @feature(1e-2, ["default device"])
@@ -392,6 +394,9 @@ def realizations(way):
     kernel, x = way.module(separable()), way.data(X[:4])
     derivative = dilation.radon_nikodym(0.5 * kernel, kernel, x)
     yield derivative.eigenvalues
+    fixed = kernels.Separable(MaternKernel().double(), 0.1 * np.eye(2))  # it is never moved
+    yield dilation.radon_nikodym(fixed, kernel, x).eigenvalues
+    yield dilation.realize(fixed - kernel, fixed - kernel, 1.0, x).W.to_dense().norm()
     yield derivative.realize().diagnose().smallest_singular_value
     yield dilation.intertwiner(0.5 * kernel, kernel, x).to_dense().norm()
     yield dilation.equivalence(0.5 * kernel, kernel, COUPLING, x)[0].blocks(NEW, NEW)
@@ -459,7 +464,7 @@ def quantum_states(way):
     yield model.suggest([0.5, 3.0], readout=[[0.9, 0.1], [0.1, 0.9]]).gains
     yield model.suggest([0.5], [[np.diag([1, 0]), np.diag([0, 1])]]).gains
     yield model.diagnose().overdispersion
-    yield states.to_qutip()[0].full()
+    yield from (states.to_qutip()[0].full(), states.to_qiskit()[0].data)
     yield plot.trajectories(states).axes[0].lines[0].get_ydata()
     pyplot.close("all")
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.reference import assert_close
 from tests.standin import default_device, stand_in
 
 
@@ -98,6 +99,11 @@ def test_the_device_refuses(cuda, expression):
 @pytest.mark.parametrize("expression", ALLOWED)
 def test_the_device_allows(cuda, expression):
     assert evaluate(expression).device.type == ALLOWED[expression]
+
+
+def test_complex_algebra_is_right(cuda):
+    matrix = torch.randn(3, 2, dtype=torch.complex128).cuda()
+    assert_close((torch.linalg.pinv(matrix) @ matrix).cpu(), torch.eye(2))
 
 
 def test_the_stand_in_leaves_nothing_behind():

@@ -81,12 +81,13 @@ class RadonNikodym:
             gram = common_gram(k1, k2, l1, l2, transform, x, 1e-9)
         own = dilate(k1, x)
         framed = replace(own, frame=self.root @ self.dilation.V @ own.pseudoinverse)
-        return Realization.of(framed, self.dilation, dilate(l1, x), dilate(l2, x), transform, gram)
+        v1, v2 = (dilate(part.to(x.device), x) for part in (l1, l2))
+        return Realization.of(framed, self.dilation, v1, v2, transform, gram)
 
 
 def _pair(k1: Kernel, k2: Kernel, x: ArrayLike) -> tuple[OperatorKernel, OperatorKernel, Tensor]:
     first, second = frozen(k1, "k1"), frozen(k2, "k2")
-    points = sample_points(first, x)
+    points = sample_points(first, x, second)
     if (d := first.output_space(points).d) != (e := second.output_space(points).d):
         raise ValueError(f"k1 has {d} outputs, but k2 has {e}.")
     return first, second, points

@@ -314,7 +314,7 @@ def realize(
         HypothesisError: if K ≠ T* L T.
     """
     (k1, k2), (l1, l2) = signed_parts(K, "K"), signed_parts(L, "L")
-    points = sample_points(k1, x)
+    points = sample_points(k1, x, k2, l1, l2)
     transform = as_transform(T, points, l1.output_space(points).d, k1.output_space(points).d)
     gram = common_gram(k1, k2, l1, l2, transform, points, tolerance)
     v1, v2, v3, v4 = (dilate(kernel, points) for kernel in (k1, k2, l1, l2))

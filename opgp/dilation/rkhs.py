@@ -28,8 +28,9 @@ def frozen(kernel: Kernel, name: str = "kernel") -> OperatorKernel:
     return snapshot(as_operator_kernel(kernel, name, signed=True), linked=False)
 
 
-def sample_points(kernel: OperatorKernel, x: ArrayLike) -> Tensor:
-    points = kernel.encode(x).detach().double()
+def sample_points(kernel: OperatorKernel, x: ArrayLike, *others: OperatorKernel) -> Tensor:
+    """x for `kernel`, and for any `others` that are evaluated there too."""
+    points = follow(kernel.encode(x), *others).detach().double()
     if not len(points):
         raise ValueError("x has no points.")
     return points.clone()
