@@ -40,7 +40,7 @@ def _weights(sample_weight: ArrayLike | None, n: int) -> np.ndarray:
 
 def _by_output(values: torch.Tensor, axes: int) -> np.ndarray:
     """`values`, without the axis that follows the first `axes` if it holds a single output."""
-    return (values.squeeze(axes) if values.ndim > axes else values).numpy()
+    return (values.squeeze(axes) if values.ndim > axes else values).numpy(force=True)
 
 
 class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -207,7 +207,7 @@ class RidgeRegressor(_Regressor):
     def predict(self, X: ArrayLike) -> np.ndarray:
         """F(X) plus the intercept, (m,) or (m, d) as y was. As in `KernelRidge`, d may be 1."""
         x = self._new_points(X)
-        return self.ridge_.predict(x).numpy() + self.intercept_
+        return self.ridge_.predict(x).numpy(force=True) + self.intercept_
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

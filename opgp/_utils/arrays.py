@@ -23,7 +23,7 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
             raise ValueError(f"{name} has rows of different lengths; pad them to one length.")
         return torch.stack(items)
     if not isinstance(value, Tensor):
-        return torch.from_numpy(_as_array(value, name))
+        return torch.as_tensor(_as_array(value, name))
     if value.dtype not in (torch.float32, torch.float64, torch.complex64, torch.complex128):
         return value.to(torch.float64)
     return value if value.requires_grad else value.clone().resolve_conj()

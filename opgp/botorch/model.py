@@ -13,19 +13,15 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
 from .._utils.arrays import require_finite, some
+from .._utils.guards import guarded
 from ..data.observations import Observations
 from ..linalg.matrices import half_solve, semidefinite_root
 from ..models.exact import ExactModel
+from ..models.transforms import log_variances_at_median
 from ..process.latent import Latent, matching_points
 from ..solvers.problem import noise_matrix
 from .fantasies import Fantasies, between, cells_of, joined
 from .posterior import GaussianPosterior, exponential
-
-
-def log_variances_at_median(variances: Tensor, medians: Tensor) -> Tensor:
-    """The variance of log y for a log-normal y with these variances and medians."""
-    ratio = variances / medians.square()
-    return (2 * ratio / (1 + (1 + 4 * ratio).sqrt())).log1p()
 
 
 def _mean_known_noise(data: Observations) -> Tensor:
@@ -42,6 +38,7 @@ def _mean_known_noise(data: Observations) -> Tensor:
     return noise if data.noise_covariance is None else noise + data.noise_covariance.mean(0)
 
 
+@guarded
 class Model(BaseModel, FantasizeMixin):
     """A BoTorch model with d correlated outputs, in the units of x and y.
 

@@ -7,6 +7,7 @@ import torch
 from botorch.sampling.pathwise import SamplePath, draw_kernel_feature_paths, gaussian_update
 from torch import Tensor
 
+from .._utils.guards import guarded
 from ..linalg.matrices import half_solve, white_noise
 from .fantasies import between, joined
 from .model import Model
@@ -68,6 +69,7 @@ def _anchors(model: Model) -> Tensor:
     )
 
 
+@guarded
 class Paths(SamplePath):
     """Fixed draws of a model, with the axes that BoTorch gives to those of a `SingleTaskGP`.
 

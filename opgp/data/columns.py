@@ -144,7 +144,7 @@ def _from_cells(cells: np.ndarray, label: str) -> _Values:
     if kind == "numbers":
         filled = np.full(len(cells), np.nan, object)
         filled[present] = cells[present]
-        return _Values(kind, as_tensor(filled, label).numpy())
+        return _Values(kind, as_tensor(filled, label).numpy(force=True))
     by_unit: dict[np.dtype, dict[int, Any]] = {}
     for row in present:
         time = _numpy_time(cells[row])

@@ -21,6 +21,7 @@ from .._utils.arrays import (
     same_width,
     unpack,
 )
+from .._utils.devices import accelerator
 from ..kernels import Coupling, as_operator_kernel
 from ..linalg.matrices import identity
 from ..linalg.terms import common_dtype
@@ -162,6 +163,11 @@ class Observations:
             for module, rows in self.sources
         )
         return result
+
+    def following(self, kernel: Kernel) -> "Observations":
+        """These observations, moved from the host if `kernel` is elsewhere."""
+        device = accelerator(self.x, kernel) or self.x.device
+        return self if device == self.x.device else self.map(partial(Tensor.to, device=device))
 
     def convert(self, function: Callable[[Tensor], Tensor]) -> "Observations":
         """`map` for the conversions of `Module.to`, which know only real tensors."""

@@ -208,7 +208,7 @@ def dilate(
     """
     if (rank is not None and rank < 0) or not (tolerance is None or 0 <= tolerance < 1):
         raise ValueError(f"rank must be ≥ 0 and tolerance in [0, 1), not {rank} and {tolerance}.")
-    kernel = frozen(kernel)
+    kernel = frozen(kernel, x)
     points = sample_points(kernel, x)
     spectrum = Spectrum.of(kernel.terms(points, points), tolerance=tolerance, rank=rank)
     return Dilation(kernel, points, spectrum, complex)

@@ -77,7 +77,7 @@ class RadonNikodym:
             l1, l2 = witnesses[0] * 0, witnesses[1] - witnesses[0]
             gram = dense_matrix(k2.terms(x, x))
         else:
-            l1, l2 = signed_parts(L, "L")
+            l1, l2 = signed_parts(L, x, "L")
             gram = common_gram(k1, k2, l1, l2, transform, x, 1e-9)
         own = dilate(k1, x)
         framed = replace(own, frame=self.root @ self.dilation.V @ own.pseudoinverse)
@@ -86,7 +86,7 @@ class RadonNikodym:
 
 
 def _pair(k1: Kernel, k2: Kernel, x: ArrayLike) -> tuple[OperatorKernel, OperatorKernel, Tensor]:
-    first, second = frozen(k1, "k1"), frozen(k2, "k2")
+    first, second = frozen(k1, x, "k1"), frozen(k2, x, "k2")
     points = sample_points(first, x, second)
     if (d := first.output_space(points).d) != (e := second.output_space(points).d):
         raise ValueError(f"k1 has {d} outputs, but k2 has {e}.")

@@ -266,8 +266,8 @@ def as_transform(value: ArrayLike, x: Tensor, rows: int | None, columns: int) ->
     return matrix
 
 
-def signed_parts(kernel: Kernel, name: str) -> tuple[OperatorKernel, OperatorKernel]:
-    kernel = frozen(kernel, name)
+def signed_parts(kernel: Kernel, x: ArrayLike, name: str) -> tuple[OperatorKernel, OperatorKernel]:
+    kernel = frozen(kernel, x, name)
     return (
         (kernel.positive, kernel.negative) if isinstance(kernel, Signed) else (kernel, 0 * kernel)
     )
@@ -313,7 +313,7 @@ def realize(
     Raises:
         HypothesisError: if K ≠ T* L T.
     """
-    (k1, k2), (l1, l2) = signed_parts(K, "K"), signed_parts(L, "L")
+    (k1, k2), (l1, l2) = signed_parts(K, x, "K"), signed_parts(L, x, "L")
     points = sample_points(k1, x, k2, l1, l2)
     transform = as_transform(T, points, l1.output_space(points).d, k1.output_space(points).d)
     gram = common_gram(k1, k2, l1, l2, transform, points, tolerance)

@@ -24,8 +24,11 @@ from ..linalg.terms import Entries, SeparableTerm, Terms, total
 from ..process.latent import matching_points
 
 
-def frozen(kernel: Kernel, name: str = "kernel") -> OperatorKernel:
-    return snapshot(as_operator_kernel(kernel, name, signed=True), linked=False)
+def frozen(kernel: Kernel, x: ArrayLike, name: str = "kernel") -> OperatorKernel:
+    """A snapshot, taken after any weights that the kernel draws at its first call are drawn."""
+    view = as_operator_kernel(kernel, name, signed=True)
+    view.output_space(sample_points(view, x))
+    return snapshot(view, linked=False)
 
 
 def sample_points(kernel: OperatorKernel, x: ArrayLike, *others: OperatorKernel) -> Tensor:
@@ -112,7 +115,7 @@ class Element:
     """
 
     def __init__(self, kernel: Kernel, x: ArrayLike, coefficients: ArrayLike) -> None:
-        self.kernel = frozen(kernel)
+        self.kernel = frozen(kernel, x)
         self.x = sample_points(self.kernel, x)
         d = self.kernel.output_space(self.x).d
         self.coefficients = as_vectors(coefficients, "coefficients", self.x, d)
@@ -178,7 +181,7 @@ def kaczmarz(kernel: Kernel, x: ArrayLike, y: ArrayLike, *, sweeps: int = 100) -
     A step is c_i += K(x_i, x_i)⁺ (y - G c)_i, block Gauss-Seidel. It multiplies the error by
     I - P_i, so the squared norms of the steps and of the last error sum to that of the solution.
     """
-    kernel = frozen(kernel)
+    kernel = frozen(kernel, x)
     points = sample_points(kernel, x)
     terms = kernel.terms(points, points)
     targets = as_vectors(y, "y", points, terms[0].shape[1])[..., None]

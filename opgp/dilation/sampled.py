@@ -106,7 +106,7 @@ def split(kernel: Kernel, x: ArrayLike) -> Signed:
     Both parts are positive kernels everywhere. Their difference is `kernel` wherever one of the
     two arguments lies in the span of the sample.
     """
-    kernel = frozen(kernel)
+    kernel = frozen(kernel, x)
     points = sample_points(kernel, x)
     spectrum = Spectrum.of(kernel.terms(points, points), signed=True)
     weights = spectrum.dual.synthesise(torch.diag(spectrum.values.abs().rsqrt()))

@@ -12,6 +12,7 @@ from gpytorch.means import ConstantMean, MultitaskMean
 from torch import Tensor
 
 from .._utils.arrays import spread
+from .._utils.devices import fixed_order
 from ..data.observations import Observations
 from ..kernels import Coupling, Covariance, OperatorKernel, Warped
 from ..kernels.means import Mean
@@ -245,9 +246,7 @@ def _spread_and_near(data: Observations, count: int) -> Tensor:
     layout = data.layout
     x = data.x[layout.distinct]
     x = (x - x[:1]) / spread(x)
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu").to(
-        x.device
-    )
+    order = fixed_order(len(x), x.device)
     chosen = torch.zeros(len(x), dtype=torch.bool, device=x.device)
     chosen[order[: count // 2]] = True
     for centre in order[:5]:

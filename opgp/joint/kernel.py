@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_tensor, deviations, with_precision
 from ..kernels import OperatorKernel, as_operator_kernel
+from ..kernels.symbolic import Lowered
 from ..linalg.matrices import diagonal
-from ..linalg.terms import Terms, flatten
+from ..linalg.terms import flatten
 from ..solvers import NotPositiveDefinite
 
 Cross = Callable[[Tensor, Tensor], Tensor]
@@ -120,7 +121,7 @@ class JointKernel(OperatorKernel):
         back = there if right is left else self._cross(right, left, shape)
         return torch.cat([torch.cat([k, there], 3), torch.cat([back.transpose(0, 1).mH, g], 3)], 2)
 
-    def structure(self, x1: Tensor, x2: Tensor) -> Terms:
+    def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
         terms = super().structure(x1, x2)
         if x1.ndim == 2 and torch.equal(x1, x2) and len(x1) > 1:
             require_existence(terms[0].dense(), self.first.output_space(x1).d)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_tensor, deviations, same_width, with_precision
 from .._utils.devices import follow
+from .._utils.guards import guarded
 from ..data.observations import NoiseSource, Observations, as_directions
 from ..kernels import Coupling, OperatorKernel, as_operator_kernel
 from ..linalg.matrices import identity, mm, sandwich
@@ -41,6 +42,7 @@ class _Embedded(Coupling):
         return sandwich(self.picks.T.to(matrix.real.dtype), matrix)
 
 
+@guarded
 class JointProcess(gpytorch.Module):
     """Processes f and g of mean zero, with kernels K and L, and E f(s) g(t)* = cross(s, t).
 
@@ -199,15 +201,21 @@ class Part(NamedTuple):
         return (self.joint.kernel.first, self.joint.kernel.second)[self.position]
 
     def predict(
-        self, x: ArrayLike, *, noise: ArrayLike | None = None, directions: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        *,
+        noisy: bool | None = None,
+        noise: ArrayLike | None = None,
+        directions: ArrayLike | None = None,
     ) -> Prediction:
+        """As `GaussianProcess.predict`, for this process alone."""
         self.joint.check(x)
         points = self.kernel.encode(x)
         given = None if directions is None else as_tensor(directions, "directions")
         vectors = None if given is None else as_directions(given, len(points))
         embedded = _embed(vectors, self.joint._picks(points)[self.position], len(points))
         embedded = embedded[:, 0] if given is not None and given.ndim == 2 else embedded
-        return self.joint.process.predict(points, noise=noise, directions=embedded)
+        return self.joint.process.predict(points, noisy=noisy, noise=noise, directions=embedded)
 
     def sample(
         self, x: ArrayLike, count: int = 1, *, generator: torch.Generator | None = None

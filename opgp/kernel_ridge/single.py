@@ -34,6 +34,7 @@ def weighted(kernel: Kernel, data: Observations) -> Observations:
         raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
     if not len(data):
         raise ValueError("Nothing is observed: data has no rows.")
+    data = data.following(kernel)
     if data.noise is not None or data.noise_covariance is not None or data.sources:
         return data
     if (space := curve_space(kernel, data)) is not None:

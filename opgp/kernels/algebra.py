@@ -18,6 +18,7 @@ from .._utils.arrays import (
     unpack,
     with_precision,
 )
+from .._utils.devices import follow
 from .._utils.modules import apply_to_points
 from ..linalg.matrices import sandwich
 from .base import BlockKernel, Scaling
@@ -285,7 +286,7 @@ class Congruence(_Derived):
         return "none"  # T says what the outputs are
 
     def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
-        terms, left = self.kernel.lower(x1, x2), self.matrix(x1.dtype).mH
+        terms, left = self.kernel.lower(x1, x2), self.matrix(x1.dtype).to(x1.device).mH
         if left.shape[1] != terms[0].shape[1]:
             raise ValueError(
                 f"transform has {left.shape[1]} rows, but the kernel {terms[0].shape[1]} outputs."
@@ -316,7 +317,7 @@ class Warped(_Derived):
         self.function = function
 
     def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
-        return as_inputs(x, name, batched=batched)
+        return follow(as_inputs(x, name, batched=batched), self)
 
     def features(self, x: Tensor) -> Tensor:
         values = apply_to_points(self.function, x)

@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_inputs, pack, same_width, with_precision
+from .._utils.devices import follow
 from .._utils.guards import guarded
 from .._utils.memory import AT_SCALE, require_memory
 from .._utils.modules import evaluating
@@ -73,7 +74,8 @@ class BlockKernel(Kernel):
 
     def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
         """Points as users hold them, as the rows (n, p) that `blocks` and `Observations` take."""
-        return (as_inputs if self.reader is None else self.reader.encode)(x, name, batched=batched)
+        read = as_inputs if self.reader is None else self.reader.encode
+        return follow(read(x, name, batched=batched), self)
 
     @property
     def reader(self) -> Kernel | None:

@@ -127,7 +127,7 @@ class TensorProduct(Coupling):
         shape = self.output_shape
         cut = min(range(1, len(shape)), key=lambda i: math.prod(shape[:i]) + math.prod(shape[i:]))
         halves = (self._product(half, kernel.dtype) for half in (slice(cut), slice(cut, None)))
-        return TensorTerm(kernel, *halves)
+        return TensorTerm(kernel, *(half.to(kernel.device) for half in halves))
 
     def start(self, covariance: Tensor) -> None:
         """Each factor starts from the partial trace over the others."""

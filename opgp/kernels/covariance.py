@@ -23,7 +23,7 @@ class Coupling(gpytorch.Module):
 
     def term(self, kernel: Tensor) -> Term:
         """kernel ⊗ this."""
-        return SeparableTerm(kernel, self.forward(kernel.dtype.to_real()))
+        return SeparableTerm(kernel, self.forward(kernel.dtype.to_real()).to(kernel.device))
 
     def start(self, covariance: Tensor) -> None:
         """Sets the parameters that are still as constructed, to come near `covariance`."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_indices, as_inputs
+from .._utils.devices import on_host
 from ..linalg.matrices import diagonal
 from ..linalg.terms import DenseTerm, Terms
 from .algebra import OperatorKernel
@@ -125,6 +126,7 @@ def _ends(positions: ArrayLike, edges: ArrayLike) -> Tensor:
     return ends / lengths.min()
 
 
+@on_host()
 def _patches(ends: Tensor, radius: float) -> tuple[Tensor, Tensor]:
     """The edge at each place of each reflected patch, (4, E, places), and each place's orbit.
 

@@ -96,6 +96,7 @@ class ExactModel(gpytorch.models.ExactGP):
                 "kernel with kernel.warp(network), and pass a mean as mean=."
             )
         prior = GaussianProcess(kernel, mean=mean)
+        data = data.following(kernel)
         problem = prior.problem(data)
         is_complex = data.dtype.is_complex or prior.kernel.output_space(problem.x).complex
         if transform and is_complex:

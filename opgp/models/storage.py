@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import solvers
 from .._utils.arrays import some
+from .._utils.devices import on_host
 from ..data.columns import Input
 from ..data.observations import NoiseSource, Observations
 from ..data.schema import Schema
@@ -116,6 +117,7 @@ def _probes(model: ExactModel | StateModel) -> dict[str, Tensor]:
     return found
 
 
+@on_host()
 def load(
     path: str | os.PathLike,
     *,

@@ -9,6 +9,7 @@ from linear_operator.operators import ZeroLinearOperator
 from torch import Tensor
 
 from .._utils.arrays import with_precision
+from .._utils.guards import guarded
 from .._utils.memory import require_memory
 from ..linalg.matrices import (
     diagonal,
@@ -36,6 +37,7 @@ from .exact import ExactOperator
 from .noise import noise_blocks
 
 
+@guarded
 class BlockOperator(ExactOperator):
     """A sum of separable, factored and dense terms, plus block diagonal noise.
 

@@ -15,6 +15,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import RootLinearOperator, TriangularLinearOperator
 from torch import Tensor
 
+from .._utils.guards import guarded
 from ..linalg.inverse import Inverse, Report
 from ..linalg.matrices import half_solve, identity, mm, semidefinite_root
 from ..linalg.system import System
@@ -35,6 +36,7 @@ def real_only(method: Callable) -> Callable:
     return guarded
 
 
+@guarded
 class ExactOperator(LinearOperator):
     """An operator that hands its structure to opgp's solvers."""
 

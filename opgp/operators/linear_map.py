@@ -7,6 +7,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._utils.guards import guarded
 from .._utils.memory import require_memory
 from ..linalg.matrices import identity, mm
 from ..linalg.system import System
@@ -16,6 +17,7 @@ from .exact import ExactOperator
 Action = Callable[[Tensor], Tensor]
 
 
+@guarded
 class LinearMap(ExactOperator):
     """A real or complex matrix, given by what it and its adjoint do to columns.
 

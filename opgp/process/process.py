@@ -87,7 +87,7 @@ class GaussianProcess(gpytorch.Module):
         if not isinstance(data, Observations):
             raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
         posterior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
-        posterior._parts = (*self._parts, data) if len(data) else self._parts
+        posterior._parts = (*self._parts, data.following(self.kernel)) if len(data) else self._parts
         posterior._solver = self._solver if solver is None else as_solver(solver)
         if (joined := posterior.data) is not None:
             posterior.noise_modules.extend(source.module for source in joined.sources)
@@ -110,7 +110,7 @@ class GaussianProcess(gpytorch.Module):
     def problem(self, data: Observations) -> Problem:
         """`data` under the prior."""
         dtype = common_dtype([data.x, data.y, *self.parameters()]).to_real()
-        return Problem(self.kernel, self.mean, data, dtype, self.complex)
+        return Problem(self.kernel, self.mean, data.following(self.kernel), dtype, self.complex)
 
     @property
     def report(self) -> Report | None:

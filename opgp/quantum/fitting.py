@@ -8,6 +8,7 @@ from gpytorch.kernels import ConstantKernel, Kernel, MaternKernel, RBFKernel, Sc
 from torch import Tensor
 
 from .._utils.arrays import spread
+from .._utils.devices import on_host
 from .._utils.memory import require_memory
 from ..data.observations import Observations
 from ..fitting import Search, Trial, fit
@@ -31,6 +32,7 @@ MAX_LINES = 6
 
 
 @torch.inference_mode(False)
+@on_host()
 def fit_states(
     data: Measurements,
     *,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_indices, as_inputs
+from .._utils.devices import on_host
 from ..data.schema import require_same_index
 from .expectations import as_real, decorrelated, require_no_lone_zero, squared_errors, two_outcomes
 from .local import LocalObservables, estimate
@@ -51,6 +52,7 @@ class Measurements:
         self.space, self._parts = space, tuple(parts)
 
     @classmethod
+    @on_host()
     def from_counts(
         cls,
         s: ArrayLike,
@@ -77,6 +79,7 @@ class Measurements:
         return cls(Space((2,) * len(shots.readout)), [_Part(points, shots)])
 
     @classmethod
+    @on_host()
     def from_shadows(
         cls,
         s: ArrayLike,
@@ -100,6 +103,7 @@ class Measurements:
         return cls(Space((2,) * len(shots.readout)), [_Part(points, shots)])
 
     @classmethod
+    @on_host()
     def from_expectations(
         cls,
         s: ArrayLike,
@@ -153,6 +157,7 @@ class Measurements:
         return cls(space, [_Part(points, readings)])
 
     @classmethod
+    @on_host()
     def from_povm(
         cls,
         s: ArrayLike,
@@ -204,6 +209,7 @@ class Measurements:
         return cls(space, [_Part(points, readings)])
 
     @classmethod
+    @on_host()
     def from_states(
         cls, s: ArrayLike, states: Any, *, errors: ArrayLike = 0.0, dims: Dims = None
     ) -> "Measurements":
@@ -246,6 +252,7 @@ class Measurements:
         """The distinct points, (n, p), in the order in which they first occur."""
         return self._distinct()[0]
 
+    @on_host()
     def _distinct(self) -> tuple[Tensor, list[Tensor]]:
         """Those points, and for each part the point of each of its rows."""
         rows = torch.cat([part.s for part in self._parts])
@@ -255,6 +262,7 @@ class Measurements:
         )
         return rows.new_tensor(list(numbers)), list(point.split([len(p.s) for p in self._parts]))
 
+    @on_host()
     def readings(self) -> tuple[Readings, Tensor]:
         """Everything as linear readings, and for each of their rows its place in `s`."""
         self.space.require_small()
@@ -273,6 +281,7 @@ class Measurements:
             raise ValueError(f"{method} needs data from from_counts or from_shadows alone.")
         return shots
 
+    @on_host()
     def reduced(self, qubits: Sequence[int]) -> "Measurements":
         """The counts or shadows of these qubits alone, which become qubits 0, 1, ..."""
         chosen = as_indices(qubits, "qubits", len(self.dims)).flatten()
@@ -282,6 +291,7 @@ class Measurements:
         parts = [_Part(part.s, shots.reduced(chosen)) for part, shots in pairs]
         return Measurements(Space((2,) * len(chosen)), parts)
 
+    @on_host()
     def local_observables(
         self,
         operators: Any,

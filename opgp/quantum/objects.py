@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import as_tensor, require_finite
+from .._utils.devices import on_host
 from .space import Space
 
 BitOrder = Literal["big", "qiskit"]
@@ -154,7 +155,12 @@ def numbered(values: Iterable[Any], name: str) -> list[tuple[str, Any]]:
 
 def reversed_factors(values: Tensor, dims: tuple[int, ...], axes: int) -> Tensor:
     """Reverses the factors, of sizes `dims`, of each of the last `axes` axes."""
-    order = torch.arange(values.shape[-1]).view(dims).permute(*range(len(dims))[::-1]).flatten()
+    order = (
+        torch.arange(values.shape[-1], device=values.device)
+        .view(dims)
+        .permute(*range(len(dims))[::-1])
+        .flatten()
+    )
     return values[..., order] if axes == 1 else values[..., order[:, None], order]
 
 
@@ -184,6 +190,7 @@ def _hermitian(matrix: Tensor, name: str, size: int) -> Tensor:
     return matrix
 
 
+@on_host()
 def as_observables(operators: Any, space: Space, bit_order: BitOrder, name: str) -> Tensor:
     """(q, D²): the c with <O> = Σ c_a f_a, for each operator."""
     space.require_small()
@@ -219,6 +226,7 @@ def _as_state(array: Tensor, name: str, size: int) -> Tensor:
     return matrix / trace
 
 
+@on_host()
 def as_povm(effects: Any, space: Space, name: str) -> Tensor:
     """(K, D²), as `as_observables`, for positive effects that sum to the identity."""
     rows = as_observables(effects, space, "big", name)

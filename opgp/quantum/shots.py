@@ -62,7 +62,7 @@ class Shots:
 
 def setting_effects(bases: Sequence[int], readout: Tensor) -> Tensor:
     """(outcomes, 4^qubits): the probability of each outcome is this times (1, f)."""
-    unit = torch.eye(4, dtype=torch.float64)
+    unit = torch.eye(4, dtype=torch.float64, device=readout.device)
     factors = [
         confusion @ torch.stack([unit[0] + unit[basis], unit[0] - unit[basis]]) / 2
         if basis

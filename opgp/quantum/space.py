@@ -8,6 +8,8 @@ from itertools import combinations, product
 import torch
 from torch import Tensor
 
+from .._utils.devices import on_host
+
 MAX_DIMENSION = 32
 
 USE_LOCAL = (
@@ -90,6 +92,7 @@ class Space:
 
 
 @cache
+@on_host()
 def _flat_basis(dims: tuple[int, ...]) -> Tensor:
     with torch.inference_mode(False):
         return torch.view_as_real(reduce(torch.kron, map(_gell_mann, dims))).flatten(1)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_inputs, some, spread
-from .._utils.memory import require_memory
+from .._utils.memory import require_memory, tile_size
 from ..linalg.factorization import Extent, outer
 from ..linalg.inverse import Report
 from ..linalg.matrices import (
@@ -33,7 +33,7 @@ from ..linalg.terms import Noise, Terms, total
 from .base import Conditioning, Solver, gaussian_density, require_count
 from .deferred import deferred
 from .problem import Problem
-from .rows import Rows, tile_size
+from .rows import Rows
 
 FIRST_COUNT = 256
 """The fewest points that are taken if no count is given."""

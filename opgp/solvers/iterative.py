@@ -70,7 +70,8 @@ class MatrixFree(Conditioning):
         return Report(
             "conjugate gradients",
             f"solver=Iterative was asked for. It took {self.iterations} iterations with a "
-            f"preconditioner of rank {rank:,}{' shared by the outputs' * krylov.kronecker}",
+            f"preconditioner of rank {rank:,}{' shared by the outputs' * krylov.kronecker}, "
+            f"by the {krylov.gram.method}",
             krylov.solver.cost(self.problem),
             residual=self.residual,
             standard_error=krylov.logdet_error / (1 if self.weights.is_complex() else 2),

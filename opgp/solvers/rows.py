@@ -15,11 +15,6 @@ from .deferred import leaves_of
 from .problem import Problem
 
 
-def tile_size(device: torch.device) -> int:
-    """Numbers in a tile of the kernel: they stay in a processor's cache, or keep a GPU busy."""
-    return 2**19 if device.type == "cpu" else 2**26
-
-
 @dataclass(frozen=True)
 class Rows:
     problem: Problem

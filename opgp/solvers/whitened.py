@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._utils.memory import available, require_memory
+from .._utils.devices import fixed_order
+from .._utils.memory import available, require_memory, tile_size
 from ..linalg.decoupled import sole_separable
 from ..linalg.krylov import LowRank, Solution, conjugate_gradients, dots, log_quadratures
 from ..linalg.matrices import half_solve, mm, on_rows, sandwich, slices
 from ..linalg.terms import multiplied_out, total
 from .products import Gram
-from .rows import Rows, padded_factor, tile_size
+from .rows import Rows, padded_factor
 from .workers import Workers
 
 if TYPE_CHECKING:
@@ -62,8 +63,8 @@ class Krylov:
         count = int(
             self.workers.agree(torch.tensor(preconditioner_points(rows, solver), device=x.device))
         )
-        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
-        chosen, gains = order[:count].to(x.device), x.new_ones(1)
+        order = fixed_order(len(x), x.device)
+        chosen, gains = order[:count], x.new_ones(1)
         if self.kronecker:
             coupling = multiplied_out(self.system.terms[0]).tensors[1]
             gains, rotation = torch.linalg.eigh(sandwich(self.white[0], coupling))

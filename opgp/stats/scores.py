@@ -16,6 +16,7 @@ from torch.special import ndtr
 
 from .._utils.arrays import ArrayLike, as_tensor, require_finite
 from .._utils.devices import follow
+from .._utils.guards import guarded
 from ..kernels import as_operator_kernel
 from ..kernels.algebra import require_scalar
 from ..kernels.scalar import distances, scalar_gram
@@ -203,6 +204,7 @@ def _exact_crps(law: Prediction, y: Tensor) -> Tensor:
     return score.masked_fill(missing, torch.nan)
 
 
+@guarded
 def crps(
     ensemble: ArrayLike | Prediction,
     outcome: ArrayLike,
@@ -234,6 +236,7 @@ def crps(
     )
 
 
+@guarded
 def energy_score(
     ensemble: ArrayLike | Prediction,
     outcome: ArrayLike,
@@ -256,6 +259,7 @@ def energy_score(
     return _score(_euclidean_rule, members, values, weights, fair, max(members.shape[-2], 1) ** 2)
 
 
+@guarded
 def kernel_score(
     ensemble: ArrayLike | Prediction,
     outcome: ArrayLike,

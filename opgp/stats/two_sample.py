@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._utils.arrays import ArrayLike, as_weights, same_width
 from .._utils.devices import fixed_order, follow
+from .._utils.guards import guarded
 from .._utils.memory import require_memory
 from .._utils.modules import independent_copy
 from ..kernels import Radial, as_operator_kernel, distances
@@ -128,6 +129,7 @@ def _discrepancy(
     return result
 
 
+@guarded
 def mmd2(
     x: ArrayLike,
     y: ArrayLike,
@@ -150,6 +152,7 @@ def mmd2(
     return _discrepancy(pooled.gram, pooled, x_weights, y_weights, unbiased)
 
 
+@guarded
 def energy_distance(
     x: ArrayLike,
     y: ArrayLike,
@@ -165,6 +168,7 @@ def energy_distance(
     return _discrepancy(lambda a, b: -rho.matrix(a, b), pooled, x_weights, y_weights, unbiased)
 
 
+@guarded
 def witness(
     x: ArrayLike, y: ArrayLike, *, kernel: Kernel | None = None
 ) -> Callable[[ArrayLike], Tensor]:
@@ -183,6 +187,7 @@ def witness(
 
 
 @torch.no_grad()
+@guarded
 def two_sample_test(
     x: ArrayLike,
     y: ArrayLike,

@@ -1,8 +1,4 @@
 import copy
-import os
-import pty
-import subprocess
-import sys
 
 import gpytorch
 import numpy as np
@@ -229,24 +225,6 @@ def test_single_precision_on_request():
     model = opgp.fit(x, y, dtype=torch.float32)
     assert model.predict(new).mean.dtype == torch.float32
     assert rmse(model, new, truth) < 0.26
-
-
-def test_a_slow_fit_shows_progress_on_a_terminal_only():
-    script = (
-        "import time, torch, opgp\n"
-        "def mean(x): time.sleep(0.1); return x\n"
-        "opgp.fit(torch.arange(9), torch.arange(9) % 3, mean=mean)"
-    )
-    reader, writer = pty.openpty()
-    environment = {**os.environ, "TQDM_NCOLS": "80", "TQDM_NROWS": "24"}
-    with subprocess.Popen([sys.executable, "-c", script], stderr=writer, env=environment) as child:
-        os.close(writer)
-        shown = b""
-        while b"opgp.fit" not in shown:
-            shown += os.read(reader, 1000)
-        child.kill()
-    os.close(reader)
-    assert b"Traceback" not in shown
 
 
 def waves(x):

@@ -79,6 +79,8 @@ def test_random_features_stay_the_same():
     posterior = opgp.GaussianProcess(kernel := stock.RFFKernel(20).double()).condition(data)
     found, gram = posterior.predict(X).mean, kernel(X).to_dense()
     assert_close(found, gram @ torch.linalg.solve(gram + 0.01 * torch.eye(30).double(), X.sin()))
+    unused = stock.RFFKernel(20).double()
+    assert opgp.dilation.is_below(unused, unused, X)
     first, second = (opgp.fit(X, X.sin(), kernel=stock.RFFKernel(20), noise=0.01) for _ in "ab")
     assert_close(first.predict(X).mean, second.predict(X).mean)
 

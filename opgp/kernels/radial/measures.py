@@ -1,6 +1,8 @@
 """Distances between measures: weighted samples of any sizes, or Gaussians."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,12 +47,18 @@ class OnMeasures(Distance):
         return self.squares(first, second)
 
 
-def _mmd(tile: Tile, first: Measures, second: Measures) -> Tensor:
-    cross = inner_products(tile, first, second)
-    norms = [
-        diagonal(cross) if second is first else squared_norms(tile, m) for m in (first, second)
-    ]
+def _mmd(products: Callable[[Measures, Any], Tensor], first: Measures, second: Measures) -> Tensor:
+    """`products` gives those between two lists of measures; with None, each one's with itself."""
+    cross = products(first, second)
+    norms = [diagonal(cross) if second is first else products(m, None) for m in (first, second)]
     return from_inner_products(norms[0], norms[1], cross)
+
+
+def _tiled_mmd(tile: Tile, first: Measures, second: Measures) -> Tensor:
+    def products(a: Measures, b: Measures | None) -> Tensor:
+        return squared_norms(tile, a) if b is None else inner_products(tile, a, b)
+
+    return _mmd(products, first, second)
 
 
 def _mapped(matrix: Tensor, first: Measures, second: Measures) -> tuple[Measures, Measures]:
@@ -85,11 +93,9 @@ def _gaussian_mmd(
     plain = all(m.covariances is None and not m.points.requires_grad for m in (a, b))
     if not plain or max(a.points.abs().max(), b.points.abs().max()) > 50:
         a, b = _mapped(matrix, first, second)
-        return _mmd(unit_gaussian(a, b), a, b)
+        return _tiled_mmd(unit_gaussian(a, b), a, b)
     lengthscale = matrix.new_ones(1, 1) if lengthscale is None else lengthscale
-    cross = rbf_products(lengthscale, a, b)
-    norms = [diagonal(cross) if b is a else rbf_products(lengthscale, m, None) for m in (a, b)]
-    return from_inner_products(norms[0], norms[1], cross)
+    return _mmd(partial(rbf_products, lengthscale), a, b)
 
 
 class MeanEmbedding(OnMeasures):
@@ -120,7 +126,7 @@ class MeanEmbedding(OnMeasures):
 
     def squares(self, first: Measures, second: Measures) -> Tensor:
         if type(self.kernel) is not RBFKernel or self.kernel.active_dims is not None:
-            return _mmd(any_kernel(self.kernel), first, second)
+            return _tiled_mmd(any_kernel(self.kernel), first, second)
         lengthscale = self.kernel.lengthscale.to(first.points)
         matrix = identity(first.points.shape[2], lengthscale) / lengthscale
         return _gaussian_mmd(matrix, first, second, lengthscale)
