@@ -331,6 +331,8 @@ class ExactModel(gpytorch.models.ExactGP):
         as_solver(self.solver).cost(model.prior.problem(_with_noise(data, model.learned_noise)))
         same = self.levels is not None and self.levels.shape[1:] == data.y.shape[1:]
         model._set_data(data, self.levels if same else None)
+        if same or model.levels is None:
+            model.process.continue_from(self.process)
         model.index = None if self.index is None or rows is None else self.index.append(rows)
         return model
 

@@ -29,6 +29,7 @@ from ..linalg.terms import common_dtype, total
 from ..solvers import Report, Solver
 from ..solvers.base import Conditioning
 from ..solvers.choice import as_solver
+from ..solvers.extended import extend, extendable
 from ..solvers.problem import Problem, noise_matrix
 from .binding import Binding, kept, state_of, values_of
 from .latent import Latent, Readout, matching_points
@@ -91,7 +92,17 @@ class GaussianProcess(gpytorch.Module):
         posterior._solver = self._solver if solver is None else as_solver(solver)
         if (joined := posterior.data) is not None:
             posterior.noise_modules.extend(source.module for source in joined.sources)
+        posterior.continue_from(self)
         return posterior
+
+    def continue_from(self, earlier: "GaussianProcess") -> None:
+        """Offers it the factorization of a process whose observations are its own first rows.
+
+        That is used only if the two priors still agree when this one is first solved.
+        """
+        bound = earlier._cache.get("binding") or earlier._cache.get("earlier")
+        if bound is not None and extendable(bound.given) is not None:
+            self._cache["earlier"] = bound
 
     def log_prob(self, data: Observations, *, solver: Solver | None = None) -> Tensor:
         """The total log density of `data`, given what this process was conditioned on.
@@ -312,7 +323,7 @@ class GaussianProcess(gpytorch.Module):
         if (data := self.data) is None:
             return None
         problem, bound = self.problem(data), self._cache.get("binding")
-        state = [*state_of(self, problem), *self._solver.state()]
+        state = self._state(problem)
         if bound is None or not bound.holds_for(state):
             self._cache.pop("binding", None)  # frees its memory first
             bound = self._cache["binding"] = self.detach()._bind(problem, state)
@@ -320,14 +331,24 @@ class GaussianProcess(gpytorch.Module):
         if self._linked:
             wanted += [*self.parameters(), *self.buffers()]
         if torch.is_grad_enabled() and (bound.captures or any(t.requires_grad for t in wanted)):
-            return self._solver.condition(self._frozen(problem), bound.given)
+            return self._solver.condition(self._frozen(problem), bound.given.whole)
         return bound.given
+
+    def _state(self, problem: Problem) -> list[Any]:
+        return [*state_of(self, problem), type(self._solver), *self._solver.state()]
 
     @torch.inference_mode(False)  # what is kept must serve later calls with gradients too
     def _bind(self, problem: Problem, state: list[Any]) -> Binding:
         with torch.no_grad():
-            frozen = self._frozen(problem)
-            given = self._solver.condition(frozen).detach()
+            frozen, earlier = self._frozen(problem), self._cache.pop("earlier", None)
+            given: Conditioning | None = None
+            if earlier is not None and len(earlier.given.problem.data) < len(problem.data):
+                old = replace(problem, data=earlier.given.problem.data)
+                tracked = any(tensor.requires_grad for tensor in problem.data.tensors)
+                if not tracked and earlier.holds_for(self._state(old)):
+                    given = extend(earlier.given, frozen, self._solver)
+            del earlier  # frees its memory first
+            given = given or self._solver.condition(frozen).detach()
         with torch.enable_grad():
             few = replace(frozen, data=frozen.data.take(frozen.data.layout.rows[:1]))
             captures = any(isinstance(v, Tensor) and v.requires_grad for v in values_of(few))

@@ -40,6 +40,11 @@ class Conditioning(ABC):
         return self.problem.x
 
     @property
+    def whole(self) -> "Conditioning":
+        """The same, from one factorization of all the rows."""
+        return self
+
+    @property
     def folded(self) -> Tensor | None:
         """Directions that the weights are given in, as `Layout.folded`."""
         return None

@@ -53,6 +53,7 @@ class Exact(Conditioning):
 
 
 def exactly(given: Conditioning | None, job: str) -> Exact:
+    given = given and given.whole
     if not isinstance(given, Exact):
         raise ValueError(f"{job} needs an exact solver; pass solver=None.")
     return given
