@@ -19,8 +19,8 @@ def require_at_most(count: int, limit: int, what: str, remedy: str) -> None:
 
 
 def require_magnitude(values: Tensor, name: str, dtype: torch.dtype) -> None:
-    """Fits multiply variances together, so each column's fourth power must be representable."""
-    sizes, limit = values.nan_to_num().abs().amax(0), torch.finfo(dtype).max ** 0.24
+    """Each column's square, which sizes its variance, must be representable with room to spare."""
+    sizes, limit = values.nan_to_num().abs().amax(0), torch.finfo(dtype).max ** 0.46
     if (bad := (sizes > limit) | ((sizes > 0) & (sizes < 1 / limit))).any():
         raise ValueError(
             f"Column {first_index(bad)} of {name} reaches {sizes[bad][0]:.3g} in size, and in "

@@ -31,15 +31,15 @@ class _Chart(NamedTuple):
     reach: Tensor
 
 
-class Atlas:
+class Coordinates:
     """Maps a vector u, within `limit` of zero, to values of all raw parameters."""
 
     @torch.no_grad()
     def __init__(self, parameters: Parameters) -> None:
-        self.parameters, picture = parameters, _Picture(parameters)
+        self.parameters, nearest = parameters, _NearestSeparable(parameters)
         self.logs = [positive.log() for positive in parameters.positives]
         self.sizes = [log.numel() for log in self.logs]
-        self.mixing, self.carry = picture.whiten(parameters.positives)
+        self.mixing, self.carry = nearest.whiten(parameters.positives)
         # Each logarithm's place among the directions that were whitened, and its share of that.
         groups = [1 if size > _SEPARATE else size for size in self.sizes]
         members = [
@@ -49,8 +49,8 @@ class Atlas:
         ]
         counts = torch.tensor(members, dtype=torch.long, device=self.carry.device)
         self.group, self.share = torch.repeat_interleave(counts), counts.to(self.carry).rsqrt()
-        self.charts = [_coupling_chart(coupling, picture) for coupling in parameters.couplings]
-        self.charts += [_free_chart(raw, parameters, picture) for raw in parameters.free]
+        self.charts = [_coupling_chart(coupling, nearest) for coupling in parameters.couplings]
+        self.charts += [_free_chart(raw, parameters, nearest) for raw in parameters.free]
         nothing = self.carry[:0]
         self.scale = torch.cat([nothing, *(chart.scale.flatten() for chart in self.charts)])
         reach = torch.cat([nothing, *(chart.reach.flatten() for chart in self.charts)])
@@ -79,7 +79,7 @@ class Atlas:
         return values
 
 
-class _Picture:
+class _NearestSeparable:
     """The nearest model K ⊗ signal + I ⊗ noise, with K of unit diagonal at a few points."""
 
     def __init__(self, parameters: Parameters) -> None:
@@ -161,17 +161,17 @@ class _Picture:
         if all(coupling.is_noise for coupling in self.parameters.couplings):
             carry = torch.zeros_like(carry)
         rest = fisher[1:, 1:] + torch.outer(carry, fisher[0, 1:])
-        # A parameter that this picture cannot see is given an average share of the information.
+        # A parameter that this model cannot see is given an average share of the information.
         unseen = (fisher.diagonal()[1:] == 0) * self.informative / max(len(rest), 1)
         values, vectors = torch.linalg.eigh(rest + torch.diag(unseen))
         return (vectors * (values.abs() + 1).rsqrt()) @ vectors.T, carry
 
 
-def _free_chart(raw: Tensor, parameters: Parameters, picture: _Picture) -> _Chart:
+def _free_chart(raw: Tensor, parameters: Parameters, nearest: _NearestSeparable) -> _Chart:
     start, mean = raw.clone(), parameters.model.mean
     if raw is mean.raw_constant:  # it is known about as well as the average of the data
-        overlap = picture.kernel.mean().abs() / picture.level
-        covariance = overlap * picture.signal + picture.noise / parameters.rows
+        overlap = nearest.kernel.mean().abs() / nearest.level
+        covariance = overlap * nearest.signal + nearest.noise / parameters.rows
         root = semidefinite_root(covariance if raw.shape[-1] == 2 else covariance.real)
 
         def place(step: Tensor) -> Tensor:
@@ -184,24 +184,24 @@ def _free_chart(raw: Tensor, parameters: Parameters, picture: _Picture) -> _Char
     if any(raw is weight for weight in mean.parameters()):
         size = parameters.variances.mean().sqrt()
     size = size.expand(raw.shape)
-    return _Chart(start.add, size / (1 + picture.informative) ** 0.5, 10 * size)
+    return _Chart(start.add, size / (1 + nearest.informative) ** 0.5, 10 * size)
 
 
-def _coupling_chart(coupling: LearnedCovariance, picture: _Picture) -> _Chart:
+def _coupling_chart(coupling: LearnedCovariance, nearest: _NearestSeparable) -> _Chart:
     module, raw = coupling.module, coupling.module.raw_factor.clone()
     matrix = module.matrix
-    rest = picture.signal if coupling.is_noise else picture.noise
+    rest = nearest.signal if coupling.is_noise else nearest.noise
     if rest.shape != matrix.shape:  # a congruence stands between them
         rest = 0.1 * matrix
-    root, shares = picture.shares(
+    root, shares = nearest.shares(
         matrix, rest if module.complex else rest.real, is_noise=coupling.is_noise
     )
-    information = picture.weight * shares.T @ shares
+    information = nearest.weight * shares.T @ shares
     if coupling.centre is not None:
-        information = information + coupling.shrinkage(picture.parameters.rows) * (
-            not picture.parameters.hold_correlations
+        information = information + coupling.shrinkage(nearest.parameters.rows) * (
+            not nearest.parameters.hold_correlations
         )
-    if module.diagonal or picture.parameters.hold_correlations:
+    if module.diagonal or nearest.parameters.hold_correlations:
         scale = (1 + 2 * information.diagonal().mean()).rsqrt().expand(module.d, 1, 1)
         return _Chart(lambda step: raw * step.exp(), scale, torch.full_like(scale, 2.0))
     if module.rank < module.d:

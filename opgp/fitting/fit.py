@@ -117,8 +117,8 @@ def fit(
             factors = [Covariance(d, complex=is_complex) for d in data.output_shape or (1,)]
             kernel = Separable(kernel, TensorProduct(*factors) if factors[1:] else factors[0])
         kernel = as_operator_kernel(kernel).to(like)
-        with torch.random.fork_rng([like.device] * like.is_cuda):
-            torch.manual_seed(0)  # for a kernel that draws its weights when first called
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # a kernel may draw weights when first called
             space = kernel.output_space(like)
         if space.d != data.d:
             raise ValueError(f"kernel has {space.d} outputs, but the data have {data.d}.")

@@ -9,7 +9,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from ..solvers import NotConverged, NotPositiveDefinite
-from .charts import Atlas
+from .charts import Coordinates
 from .parameters import OutsidePrior, Parameters
 
 _WINDOW = 3  # iterations over which progress is judged
@@ -21,17 +21,16 @@ class Outcome(NamedTuple):
     converged: bool
 
 
-def optimise(parameters: Parameters, max_steps: int, on_step: Callable[[], object]) -> Outcome:
+def optimise(
+    parameters: Parameters, tolerance: float, max_steps: int, on_step: Callable[[], object]
+) -> Outcome:
     """L-BFGS-B in rounds, each in charts fitted to where the last one ended.
 
-    It has converged when three iterations gain less than 0.01 nats for each square root of a
-    parameter, which is far inside the parameters' own uncertainty, or 5e-5 nats for each value.
+    It has converged when three iterations gain less than `tolerance`, in nats.
     """
     if not parameters.raw:
         with torch.no_grad():
             return Outcome(parameters.model.log_prob().item(), 0, True)
-    values = int(parameters.model.data.observed.sum())
-    tolerance = max(0.01 * parameters.count**0.5, 5e-5 * values)
     steps, length = 0, 12
     with _scipy_threads().limit(limits=1):
         while True:
@@ -59,8 +58,8 @@ class _Round:
         self, parameters: Parameters, tolerance: float, on_step: Callable[[], object]
     ) -> None:
         self.parameters, self.tolerance, self.on_step = parameters, tolerance, on_step
-        self.atlas = Atlas(parameters)
-        self.limit = self.atlas.limit.double().cpu().numpy()
+        self.coordinates = Coordinates(parameters)
+        self.limit = self.coordinates.limit.double().cpu().numpy()
         self.best, self.best_at, self.evidence = np.inf, np.zeros_like(self.limit), -np.inf
         self.history: list[float] = []
         self.steps = 0
@@ -98,7 +97,7 @@ class _Round:
             raise StopIteration
 
     def _place(self, u: torch.Tensor) -> list[torch.Tensor]:
-        values = self.atlas(u.to(self.atlas.limit))
+        values = self.coordinates(u.to(self.coordinates.limit))
         for raw, value in zip(self.parameters.raw, values, strict=True):
             raw.data.copy_(value.detach())
         return values

@@ -150,10 +150,15 @@ class LearnedCovariance:
             penalty = ((log / 1.5).square() / 2 - log).sum()
         if not full_rank:
             return penalty
-        factor = cholesky(correlation(matrix))
-        inflation = torch.cholesky_inverse(factor).diagonal().real
+        logdet, inflation = variances.new_zeros(()), torch.ones_like(variances)
+        if not (self.module.diagonal or d == 1):
+            factor = cholesky(correlation(matrix))
+            logdet, inflation = (
+                factor_logdet(factor),
+                torch.cholesky_inverse(factor).diagonal().real,
+            )
         share = (variances if self.anchor is None else self.anchor) / variances
-        divergence = factor_logdet(factor) + (share * inflation - share.log() - 1).sum()
+        divergence = logdet + (share * inflation - share.log() - 1).sum()
         penalty = penalty + self.shrinkage(rows) / 2 * divergence
         if self.is_noise:  # as if the data were rounded, which keeps the system well conditioned
             floor = 1e-8 if variances.dtype == torch.float64 else 1e-3
@@ -206,6 +211,12 @@ class Parameters:
         """The number of degrees of freedom."""
         plain = [*(positive.raw for positive in self.positives), *self.free]
         return sum(raw.numel() for raw in plain) + sum(c.count for c in self.couplings)
+
+    @property
+    def tolerance(self) -> float:
+        """A gain that is far inside the parameters' own uncertainty: 0.01 nats for each square
+        root of a parameter, or 5e-5 nats for each value."""
+        return max(0.01 * self.count**0.5, 5e-5 * int(self.model.data.observed.sum()))
 
     def crowded(self) -> list[LearnedCovariance]:
         """The covariances that have more than one output for every three rows."""

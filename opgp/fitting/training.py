@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
 
@@ -135,11 +136,12 @@ class Training:
     def run(self, parameters: Parameters, rows: Tensor | None) -> Outcome:
         """Trains on those rows. If they are few for the outputs, correlations stay at zero."""
         self.use(parameters, rows)
-        crowded = parameters.crowded()
-        for coupling in crowded:
-            coupling.module.approximate(coupling.module.matrix.diagonal().diag())
+        crowded, tolerance = parameters.crowded(), parameters.tolerance
         parameters.hold_correlations = bool(crowded)
-        return optimise(parameters, self.max_steps, self.on_step)
+        with ExitStack() as held:
+            for coupling in crowded:
+                held.enter_context(coupling.module.uncorrelated())
+            return optimise(parameters, tolerance, self.max_steps, self.on_step)
 
     def run_on_all(self, parameters: Parameters, rows: Tensor | None, last: Outcome) -> Outcome:
         """Trains on all the data a model that ended as `last` on `rows`. Only new steps count."""
@@ -201,7 +203,7 @@ class Training:
         parameters.positives, parameters.free, parameters.hold_correlations = [], [], False
         for coupling in parameters.couplings:
             coupling.anchor = coupling.module.matrix.detach().diagonal().real
-        return optimise(parameters, self.max_steps, self.on_step)
+        return optimise(parameters, parameters.tolerance, self.max_steps, self.on_step)
 
     @torch.no_grad()
     def _scan(

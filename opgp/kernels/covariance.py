@@ -1,6 +1,8 @@
 """A learned covariance between outputs."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import gpytorch
 import torch
@@ -123,6 +125,18 @@ class Covariance(Coupling):
         self.scale.copy_(scale)
         self.raw_factor.copy_(pack(factor))
         self._assigned = True
+
+    @contextmanager
+    def uncorrelated(self) -> Iterator[None]:
+        """For a while it has only its variances, as if `diagonal`, and takes no d³ operations."""
+        whole, kind = self.raw_factor, (self.diagonal, self.complex)
+        sizes = whole.detach().square().sum((1, 2), keepdim=True).sqrt()
+        self.raw_factor, self.diagonal, self.complex = nn.Parameter(sizes), True, False
+        try:
+            yield
+        finally:
+            whole.data.zero_()[..., 0].diagonal().copy_(self.raw_factor.detach().flatten())
+            self.raw_factor, (self.diagonal, self.complex), self._assigned = whole, kind, True
 
     def start(self, covariance: Tensor) -> None:
         if self.is_untouched:

@@ -154,7 +154,7 @@ def test_bounds_hold(options, low, high):
     assert low <= model.kernel.base_kernel.lengthscale.item() <= high + 1e-8
 
 
-@pytest.mark.parametrize("scale", [1e100, 1e-100])
+@pytest.mark.parametrize("scale", [1e160, 1e-160])
 def test_extreme_units_are_named(scale):
     x, y = wave()
     with pytest.raises(ValueError, match=r"Column \[0\] of y reaches .* Change its unit"):
@@ -162,7 +162,7 @@ def test_extreme_units_are_named(scale):
 
 
 @pytest.mark.parametrize(
-    ("scale", "dtype"), [(1e70, "float64"), (1e-70, "float64"), (1e8, "float32")]
+    ("scale", "dtype"), [(1e100, "float64"), (1e-100, "float64"), (1e12, "float32")]
 )
 def test_units_within_the_limits_change_nothing(scale, dtype):
     x, y = points(30), normal(30, 1) / 10
