@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._utils.arrays import spread
 from .._utils.devices import fixed_order
-from ..data.observations import Observations
+from ..data.observations import NoiseSource, Observations
 from ..kernels import Coupling, Covariance, OperatorKernel, Warped
 from ..kernels.means import Mean
 from ..kernels.scalar import active, distances
@@ -23,6 +23,7 @@ from ..models.exact import ExactModel
 from ..models.likelihood import GaussianNoise, noise_for
 from ..models.moments import Moments
 from ..models.transforms import MAX_ROUNDS, fitted_levels, have_settled, log_of
+from ..process.process import GaussianProcess
 from ..solvers import Inducing, NotPositiveDefinite, Solver
 from ..solvers.choice import as_solver
 from .adequacy import held_out_errors, shortfall
@@ -30,6 +31,7 @@ from .optimise import Outcome, optimise
 from .parameters import Parameters, Positive
 
 _SCAN_FLOPS = 1e8
+_MANY = 3000  # points
 _MOST_INDUCING = 8192  # inducing values that are taken unasked
 _EXACT_VALUES = 3000  # at most, in the subset that starts an approximate fit
 
@@ -63,6 +65,10 @@ class Training:
         own = (raw for part in parts if isinstance(part, OperatorKernel) for raw in part.scanned())
         unset += [raw for raw in own if is_untouched(raw)]
         kernel.eval()  # dropout or batch statistics would make the density no function
+        if len(x) > _MANY:  # refuses before the starts, which may take seconds
+            plain = GaussianProcess(kernel.to(x), complex=self.complex)
+            noisy = data.replace(sources=(*data.sources, NoiseSource(noise))) if noise else data
+            as_solver(self.solver).cost(plain.problem(noisy))
         with torch.no_grad():
             if data.directions is None and not any(isinstance(part, Warped) for part in parts):
                 residuals = data.values - self.mean.at(data.x, data.d)

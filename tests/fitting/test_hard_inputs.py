@@ -206,3 +206,13 @@ def test_a_model_by_hand_has_the_limit_on_outputs():
     data = opgp.Observations(points(3), normal(3, 200, 200))
     with pytest.raises(ValueError, match="limited to 10,000 outputs"):
         opgp.ExactModel(data, opgp.kernels.Separable(stock.RBFKernel(), coupling))
+
+
+def test_what_cannot_fit_is_refused_before_its_start_is_sought():
+    class Watched(opgp.kernels.Separable):
+        def inspect(self, x, y):
+            raise AssertionError("the data were searched for starting values")
+
+    kernel = Watched(stock.PeriodicKernel(), opgp.Covariance(3))
+    with pytest.raises(MemoryError, match="Inducing"):
+        opgp.fit(normal(500_000, 3), normal(500_000, 3), kernel=kernel)
