@@ -1,10 +1,10 @@
 """The file: a NumPy archive of arrays, one of which is a JSON document."""
 
+import io
 import json
 import os
 import uuid
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -37,23 +37,21 @@ def write(path: str | os.PathLike, document: dict[str, Any], arrays: list[np.nda
 
 
 def read(path: str | os.PathLike) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The document and the arrays. It raises a `ValueError` for a damaged or newer file."""
     with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                document = json.loads(archive[_DOCUMENT].tobytes())
+            with zipfile.ZipFile(file) as archive:
+                entries = archive.infolist()
+                if sum(max(e.file_size, e.compress_size) for e in entries) > size:
+                    raise ValueError("its entries are larger than the file")
+                if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+                    raise ValueError("it is compressed")
+                document = json.loads(_array(archive, _DOCUMENT, size).tobytes())
                 newer = document["version"] > VERSION
-                count = 0 if newer else len(archive) - 1
-                arrays = [archive[str(i)] for i in range(count)]
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            KeyError,
-            TypeError,
-            ValueError,
-            OSError,
-            NotImplementedError,
-        ) as error:
+                count = 0 if newer else len(entries) - 1
+                arrays = [_array(archive, str(i), size) for i in range(count)]
+        except Exception as error:  # Neither zipfile nor NumPy has one error for bad input.
             raise ValueError(
                 f"{path} is not a model saved by opgp, or it is truncated or damaged ({error})."
             ) from error
@@ -63,3 +61,15 @@ def read(path: str | os.PathLike) -> tuple[dict[str, Any], list[np.ndarray]]:
             f"{VERSION}. Upgrade opgp."
         )
     return document, arrays
+
+
+def _array(archive: zipfile.ZipFile, name: str, size: int) -> np.ndarray:
+    """Reading an entry to its end verifies its checksum, so that comes before any parsing."""
+    content = archive.read(f"{name}.npy")
+    stream = io.BytesIO(content)
+    np.lib.format.read_magic(stream)
+    shape, by_columns, dtype = np.lib.format.read_array_header_1_0(stream)
+    if dtype.kind not in "biufc" or max(shape, default=0) > size:
+        raise ValueError(f"entry {name} is no array of numbers that fits in the file")
+    values = np.frombuffer(content, dtype, offset=stream.tell())
+    return values.reshape(shape, order="F" if by_columns else "C").copy("K")
