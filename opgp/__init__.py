@@ -1,5 +1,7 @@
 """Exact, fast Gaussian processes with operator-valued kernels."""
 
+import importlib
+
 from . import dilation, kernels, quantum, solvers, stats, testing
 from .data.observations import Observations
 from .fitting import ConvergenceWarning, fit
@@ -8,9 +10,18 @@ from .kernel_ridge import ridge, ridge_path
 from .kernels import Covariance
 from .models.exact import ExactModel
 from .models.likelihood import GaussianNoise
-from .models.storage import load
 from .process.prediction import Prediction
 from .process.process import GaussianProcess
+from .saving import load
+
+for _package in (
+    "kernels",
+    "models",
+    "fitting",
+    "joint",
+    "quantum",
+):  # Each lets files hold its types.
+    importlib.import_module(f"{__name__}.{_package}.declarations")
 
 __all__ = [
     "ConvergenceWarning",

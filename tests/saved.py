@@ -12,7 +12,7 @@ from gpytorch.priors import GammaPrior, LogNormalPrior
 
 import opgp
 from opgp import kernels, quantum
-from opgp.models.saving.archive import VERSION
+from opgp.saving.archive import VERSION
 from tests.catalogue import normal, points, with_gaps
 from tests.kernels.test_catalogue import CATALOGUE, separable
 from tests.kernels.test_radial import DISTANCES, PROFILES

@@ -1,6 +1,6 @@
 """One value for each edge of a lattice, as a function of the couplings on the edges."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +50,33 @@ class Lattice(OperatorKernel):
         super().__init__(**kwargs)
         if nu not in (1.5, 2.5) or not radius >= 0:
             raise ValueError(f"nu must be 1.5 or 2.5 and radius ≥ 0, not {nu} and {radius}.")
-        neighbours, orbits = _patches(_ends(positions, edges), radius)
+        self._set_patches(*_patches(_ends(positions, edges), radius), nu)
+
+    @classmethod
+    def from_patches(
+        cls, neighbours: ArrayLike, orbits: ArrayLike, nu: float = 2.5, **kwargs: Any
+    ) -> Self:
+        """A new kernel on the lattice of another, from that kernel's buffers of these names.
+
+        Args:
+            neighbours: (4, E, places), the edge at each place of each reflected patch, or E.
+            orbits: (places,), which lengthscale each place has.
+            nu: 1.5 or 2.5, the smoothness.
+
+        Raises:
+            ValueError: if the shapes disagree or an index is out of range.
+        """
+        edges, places = as_indices(neighbours, "neighbours"), as_indices(orbits, "orbits")
+        if edges.ndim != 3 or len(edges) != 4 or places.shape != edges.shape[2:]:
+            raise ValueError("neighbours must have shape (4, E, places) and orbits (places,).")
+        if nu not in (1.5, 2.5) or edges.max() > edges.shape[1] or places.max() >= len(places):
+            raise ValueError("nu must be 1.5 or 2.5, neighbours at most E and orbits below places.")
+        kernel = cls.__new__(cls)
+        OperatorKernel.__init__(kernel, **kwargs)
+        kernel._set_patches(edges, places, nu)
+        return kernel
+
+    def _set_patches(self, neighbours: Tensor, orbits: Tensor, nu: float) -> None:
         self.d, self.nu = neighbours.shape[1], nu
         self.register_buffer("neighbours", neighbours)
         self.register_buffer("orbits", orbits)

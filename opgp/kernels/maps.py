@@ -1,6 +1,6 @@
 """Kernels whose points are matrices: completely positive maps and resolvents. All are complex."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -57,6 +57,16 @@ class CompletelyPositive(MatrixKernel):
         operators = _as_matrices(kraus, "kraus", 3)
         super().__init__(operators.shape[1], **kwargs)
         self.register_buffer("raw_kraus", pack(operators))
+
+    @classmethod
+    def from_kraus(cls, kraus: ArrayLike, **kwargs: Any) -> Self:
+        """The kernel whose `kraus` are these, (count, m, d), also for a subclass that derives them.
+
+        It raises a `ValueError` if they have another shape or are not finite.
+        """
+        kernel = cls.__new__(cls)
+        CompletelyPositive.__init__(kernel, kraus, **kwargs)
+        return kernel
 
     @staticmethod
     def from_choi(choi: ArrayLike, m: int) -> "CompletelyPositive":

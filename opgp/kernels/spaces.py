@@ -72,6 +72,18 @@ class FunctionSpace(nn.Module):
         return (self.analysis / self.weights) @ self.analysis.T
 
 
+def quadrature(nodes: ArrayLike, weights: ArrayLike | None) -> tuple[Tensor, Tensor]:
+    """The arguments of `Grid`, checked and in double precision."""
+    t = as_tensor(nodes, "nodes").double()
+    if t.ndim != 1 or len(t) < 2 or not (t.diff() > 0).all() or not t.isfinite().all():
+        raise ValueError("nodes must be a vector of at least two finite, increasing numbers.")
+    edges = torch.cat([t[:1], (t[1:] + t[:-1]) / 2, t[-1:]])
+    w = edges.diff() if weights is None else as_tensor(weights, "weights").to(t)
+    if w.shape != t.shape or not ((w > 0) & w.isfinite()).all():
+        raise ValueError(f"weights must be {len(t)} positive numbers, one for each node.")
+    return t, w
+
+
 class Grid(FunctionSpace):
     """Functions as their values at increasing nodes, and linear between them.
 
@@ -81,13 +93,7 @@ class Grid(FunctionSpace):
     """
 
     def __init__(self, nodes: ArrayLike, weights: ArrayLike | None = None) -> None:
-        t = as_tensor(nodes, "nodes").double()
-        if t.ndim != 1 or len(t) < 2 or not (t.diff() > 0).all() or not t.isfinite().all():
-            raise ValueError("nodes must be a vector of at least two finite, increasing numbers.")
-        edges = torch.cat([t[:1], (t[1:] + t[:-1]) / 2, t[-1:]])
-        w = edges.diff() if weights is None else as_tensor(weights, "weights").to(t)
-        if w.shape != t.shape or not ((w > 0) & w.isfinite()).all():
-            raise ValueError(f"weights must be {len(t)} positive numbers, one for each node.")
+        t, w = quadrature(nodes, weights)
         super().__init__(t, w, identity(len(t), t))
 
     def coordinates(self, curves: ArrayLike) -> Tensor:

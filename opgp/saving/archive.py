@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-VERSION = 1
-"""Raise it when a saved class changes its state, and migrate older documents in `read`."""
+VERSION = 2
+"""Raise it when a declared name or argument changes, and migrate the older documents."""
 
 _DOCUMENT = "opgp"
 
