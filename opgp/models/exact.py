@@ -27,6 +27,7 @@ from ..kernels.means import MeanLike, as_mean
 from ..linalg.matrices import mm
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
+from ..saving import save
 from ..solvers import Report, Solver
 from ..solvers.methods import exactly
 from .held_out import fill_gaps, leave_one_out
@@ -250,8 +251,6 @@ class ExactModel(gpytorch.models.ExactGP):
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the data and the hyperparameters to one file, for `opgp.load`."""
-        from .storage import save
-
         save(self, path)
 
     def update(

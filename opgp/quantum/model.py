@@ -15,6 +15,7 @@ from ..kernels.algebra import summands
 from ..models.exact import ExactModel
 from ..models.summary import describe, indented
 from ..process.latent import matching_points
+from ..saving import save
 from ..solvers import Report
 from .diagnostics import Diagnostics, Suggestion, diagnose, information
 from .objects import BitOrder, as_povm, as_state
@@ -64,8 +65,6 @@ class StateModel(nn.Module):
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the pooled data and the hyperparameters to one file, for `opgp.load`."""
-        from ..models.storage import save
-
         save(self, path)
 
     @property
