@@ -9,6 +9,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from .._utils.devices import on_host
 from . import archive
 from .budget import Budget, OverBudget
 from .decode import Decoder
@@ -25,7 +26,7 @@ def save(model: Any, path: str | os.PathLike) -> None:
     document = {"model": encode(model), "probes": encode(_probe(model))}
     document["objects"] = encode.objects
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), on_host():
             _rebuild(document, [array.copy() for array in encode.arrays], own)
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise ValueError(
@@ -35,6 +36,7 @@ def save(model: Any, path: str | os.PathLike) -> None:
     archive.write(path, document, encode.arrays)
 
 
+@on_host()
 def load(
     path: str | os.PathLike,
     *,

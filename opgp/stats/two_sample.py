@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._utils.arrays import ArrayLike, as_weights, same_width
+from .._utils.devices import fixed_order, follow
+from .._utils.guards import guarded
 from .._utils.memory import require_memory
 from .._utils.modules import independent_copy
 from ..kernels import Radial, as_operator_kernel, distances
@@ -63,7 +65,7 @@ def _pool(x: ArrayLike, y: ArrayLike, kernel: Kernel | None, *, calibrate: bool 
             "x and y must each hold at least one point, of one kind, but have shapes "
             f"{tuple(first.shape)} and {tuple(second.shape)}."
         )
-    points = torch.cat([first, second.to(first.device)]).to(common_dtype(samples))
+    points = torch.cat([follow(first, second), follow(second, first)]).to(common_dtype(samples))
     return _Pooled(points, len(first), _calibrated(kernel, points) if calibrate else kernel)
 
 
@@ -71,7 +73,7 @@ def _pool(x: ArrayLike, y: ArrayLike, kernel: Kernel | None, *, calibrate: bool 
 def _calibrated(kernel: Kernel, points: Tensor) -> Kernel:
     """A copy whose untouched lengthscales are the median distance. It ignores the labels."""
     kernel = independent_copy(kernel).to(points)
-    order = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
+    order = fixed_order(len(points), points.device)
     # Sorted, so that the choice depends on the pooled points alone and the p-value stays exact.
     few = points[np.lexsort(points[:, :8].cpu().numpy().T)][order[:500]]
     inner = {m for d in kernel.modules() if isinstance(d, distances.Distance) for m in d.modules()}
@@ -127,6 +129,7 @@ def _discrepancy(
     return result
 
 
+@guarded
 def mmd2(
     x: ArrayLike,
     y: ArrayLike,
@@ -149,6 +152,7 @@ def mmd2(
     return _discrepancy(pooled.gram, pooled, x_weights, y_weights, unbiased)
 
 
+@guarded
 def energy_distance(
     x: ArrayLike,
     y: ArrayLike,
@@ -164,6 +168,7 @@ def energy_distance(
     return _discrepancy(lambda a, b: -rho.matrix(a, b), pooled, x_weights, y_weights, unbiased)
 
 
+@guarded
 def witness(
     x: ArrayLike, y: ArrayLike, *, kernel: Kernel | None = None
 ) -> Callable[[ArrayLike], Tensor]:
@@ -182,6 +187,7 @@ def witness(
 
 
 @torch.no_grad()
+@guarded
 def two_sample_test(
     x: ArrayLike,
     y: ArrayLike,
