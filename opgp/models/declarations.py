@@ -91,6 +91,8 @@ def probe(model: ExactModel, x: Tensor | None) -> dict[str, Tensor]:
         )
         x = some(data.x[data.layout.distinct], 3).to(torch.float32 if single else torch.float64)
     mean, *kernels = parts
+    if any(getattr(part, "grid_is_dynamic", False) for part in parts.modules()):
+        return {"x": x, "mean": mean(x)}  # Such a kernel's values depend on the points beside them.
     terms: list[Any] = [term for k in kernels for term in as_operator_kernel(k).terms(x, x)]
     deviations = torch.as_tensor(sum(term.diagonal().real for term in terms)).sqrt()[..., None]
     weights = torch.arange(1, deviations.numel() + 1).to(x).view(deviations.shape)

@@ -70,6 +70,16 @@ def test_shared_parts_and_the_users_additions_are_kept(path):
     assert (frozen.note, frozen.marks.tolist(), len(frozen.extra)) == (("trend", 3), [0, 1, 2], 1)
 
 
+@pytest.mark.parametrize("options", [{"num_dims": 2}, {"grid_bounds": [(-1, 1)] * 2}])
+def test_kernels_on_a_grid_are_saved_after_use(options, path):
+    model = scalar(
+        gpytorch.kernels.GridInterpolationKernel(gpytorch.kernels.RBFKernel(), 8, **options)
+    )
+    expected = results(model.eval())
+    model.save(path)
+    assert_close(results(opgp.load(path)), expected, 1e-9)
+
+
 def test_levels_are_kept_and_version_1_converted_noise_at_y(path):
     model = opgp.load(FIXTURES / "unusual-1" / "known_noise_of_logarithms.opgp")
     assert torch.equal(model.levels, model.data.y)
