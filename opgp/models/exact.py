@@ -28,6 +28,7 @@ from ..kernels.means import MeanLike, as_mean
 from ..linalg.matrices import mm
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
+from ..saving import save
 from ..solvers import Report, Solver
 from ..solvers.choice import as_solver
 from ..solvers.exact import exactly
@@ -285,8 +286,6 @@ class ExactModel(gpytorch.models.ExactGP):
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the data and the hyperparameters to one file, for `opgp.load`."""
-        from .storage import save
-
         save(self, path)
 
     def update(
