@@ -64,21 +64,24 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 def snapshot(module: M, *, linked: bool) -> M:
     """A copy in eval mode that keeps today's values. If `linked`, gradients reach the original."""
-    clear_caches(module)
     memo: dict[int, Any] = {
         id(tensor): (tensor if linked else tensor.detach()).clone()
         for tensor in (*module.parameters(), *module.buffers())
     }
-    # Most of a deep copy's time would go on each module's dozen empty tables of hooks.
-    values = (value for part in module.modules() for value in vars(part).values())
-    memo.update({id(v): OrderedDict() for v in values if type(v) is OrderedDict and not v})
-    return copy.deepcopy(module, memo).eval()
+    return _copy(module, memo).eval()
 
 
 def independent_copy(module: M) -> M:
     """A trainable copy that shares neither values nor graph with the original."""
+    return _copy(module, {id(b): b.detach().clone() for b in module.buffers()})
+
+
+def _copy(module: M, memo: dict[int, Any]) -> M:
     clear_caches(module)
-    return copy.deepcopy(module, {id(b): b.detach().clone() for b in module.buffers()})
+    # Most of a deep copy's time would go on each module's dozen empty tables of hooks.
+    values = (value for part in module.modules() for value in vars(part).values())
+    memo.update({id(v): OrderedDict() for v in values if type(v) is OrderedDict and not v})
+    return copy.deepcopy(module, memo)
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -257,6 +257,13 @@ def tasks(column: Any, task: str) -> list[Any]:
     return column.to_list()
 
 
+def is_numeric_array(value: Any) -> bool:
+    """Whether it is None, a tensor or NumPy's numbers, which have no labels to read."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biufc"
+    return value is None or isinstance(value, Tensor)
+
+
 def index_of(value: Any) -> Any:
     """pandas' labels of the rows, or None. An index labels itself."""
     if nw.dependencies.is_pandas_index(value):

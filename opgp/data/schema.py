@@ -16,7 +16,16 @@ from narwhals.dependencies import (
 )
 from torch import Tensor
 
-from .columns import Columns, Input, backend_of, columns_of, index_of, numbers, tasks
+from .columns import (
+    Columns,
+    Input,
+    backend_of,
+    columns_of,
+    index_of,
+    is_numeric_array,
+    numbers,
+    tasks,
+)
 
 
 def _select(columns: Columns, names: Sequence[str], value: Any, name: str) -> list[Any]:
@@ -208,6 +217,8 @@ class Schema:
 
     def arrays(self, x: Any, y: Any, noise: Any, directions: Any) -> Arrays:
         """The data arguments of `fit`, `update` and `predict`."""
+        if self.inputs is None and all(map(is_numeric_array, (x, y, noise, directions))):
+            return Arrays(x, y, noise, directions)
         points, picks = self.points(x), self._picks(x)
         if picks is not None and directions is not None:
             raise ValueError(f"Pass either the column {self.task!r} or directions, not both.")
@@ -233,7 +244,5 @@ class Schema:
 
     def labels(self, x: Any, *, named: bool = True) -> Labels:
         """Of results with a row for each of x, whose columns are the outputs if `named`."""
-        backend = None if isinstance(x, Tensor) else backend_of(x)
-        return Labels(
-            self.outputs if named else None, self.keys, index_of(x), backend or self.backend
-        )
+        rows, backend = (None, None) if is_numeric_array(x) else (index_of(x), backend_of(x))
+        return Labels(self.outputs if named else None, self.keys, rows, backend or self.backend)

@@ -14,7 +14,7 @@ from ..solvers.base import Conditioning
 from ..solvers.problem import Problem
 
 _PLAIN = bool, int, float, complex, str, Tensor, np.ndarray
-_MODES = "training", "_detached"
+_IGNORED = {*vars(nn.Module()), "_detached"}  # modes and bookkeeping
 _COLUMNS = 3  # of the Gram matrix, by which a kernel without a formula is known
 
 
@@ -45,9 +45,11 @@ def state_of(process: nn.Module, problem: Problem) -> list[Any]:
     with evaluating(process):
         state = values_of(problem)
     for module in process.modules():
-        attributes = *module._parameters.values(), *module._buffers.values()
-        plain = (value for name, value in vars(module).items() if name not in _MODES)
-        state += [type(module), *attributes, *(v for v in plain if isinstance(v, _PLAIN))]
+        state += type(module), *module._parameters.values(), *module._buffers.values()
+        own = vars(module)
+        state += (
+            own[name] for name in sorted(own.keys() - _IGNORED) if isinstance(own[name], _PLAIN)
+        )
     return [*state, *(tensor for tensor in problem.data.tensors if tensor.requires_grad)]
 
 

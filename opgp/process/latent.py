@@ -42,6 +42,7 @@ from ..solvers.problem import COMPLEX_MISMATCH
 from .prediction import Prediction
 
 _CHUNK = 2**23  # numbers held at once while new points are worked through
+_KEPT = 2**16  # numbers in a covariance with the data that is evaluated only once
 _LONG = 1000  # points, beyond which a prior on the line is drawn as a Markov chain
 
 _AT_MANY = (
@@ -96,15 +97,30 @@ class Latent:
 
     def _cross(self, x: Tensor) -> Terms:
         assert self.given is not None
+        tracked = torch.is_grad_enabled() and (x.requires_grad or self.given.weights.requires_grad)
+        return self._probe if self._is_small and not tracked else self._evaluate_cross(x)
+
+    def _evaluate_cross(self, x: Tensor) -> Terms:
+        assert self.given is not None
         terms, folded = self._terms(x, self.given.x, observed=True), self.given.folded
         return tuple(fold(term, None, folded) for term in terms)
 
     @cached_property
+    def _is_small(self) -> bool:
+        """Whether the covariance with the data is worked on in one piece, and kept."""
+        if self.given is None or self.extra is not None:
+            return False
+        return 0 < len(self.x) * len(self.given.x) * self.given.problem.data.d**2 <= _KEPT
+
+    @cached_property
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def _probe(self) -> Terms:
-        """The terms at one new point, to size the work by."""
+        """The terms at one new point, to size the work by; or at all, if the work is small."""
         point = self.x[:1] if len(self.x) else self.x.new_zeros(1, self.x.shape[1])
-        with torch.no_grad():
-            return self._terms(point, point) if self.given is None else self._cross(point)
+        if self.given is None:
+            return self._terms(point, point)
+        return self._evaluate_cross(self.x if self._is_small else point)
 
     @property
     def d(self) -> int:
@@ -115,6 +131,8 @@ class Latent:
         return any(tensor.is_complex() for tensor in tensors_of(self._probe))
 
     def _chunks(self, extra: int = 0, group: int = 1) -> Iterator[slice]:
+        if self._is_small:
+            return slices(len(self.x), len(self.x))
         sizes = [
             term.kernel.numel() if isinstance(term, SeparableTerm) else term.tensors[0].numel()
             for term in self._probe
