@@ -13,8 +13,8 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 
 import opgp
 from opgp.solvers import Dense, Inducing, Iterative
+from opgp.solvers.lazy import LazySystem
 from opgp.solvers.products import Gram
-from opgp.solvers.rows import Rows
 from opgp.solvers.workers import Workers
 
 from ..figures import panels, save
@@ -178,7 +178,7 @@ def product(n, way, device):
     prior, data = cube(n, 1, device)
     vectors, x, base = torch.randn(n, 16, device=device), data.x, prior.kernel.base_kernel
     if way == "opgp":
-        gram = Gram(Rows(prior.problem(data), Iterative()), Workers(False))
+        gram = Gram(LazySystem(prior.problem(data), Iterative()), Workers(False))
         return lambda: (gram.matmul(vectors[:, None])[:, 0] / prior.kernel.coupling.matrix).cpu()
     if way == "KeOps":
         peer = gpytorch.kernels.keops.MaternKernel().to(x).requires_grad_(False)

@@ -81,7 +81,7 @@ class Inverse:
                         "The kernel or the noise gave NaN or infinity; check their parameters."
                     ) from None
                 continue
-            report = Report(" + ".join(plan.steps), reason, plan.flops, jitter)
+            report = Report(str(plan), reason, plan.flops, jitter)
             return cls(system, factorization, report)
         raise NotPositiveDefinite(
             f"The covariance of the observations is not positive definite, even with a relative "

@@ -7,6 +7,7 @@ product does in the same time. The constants are fixed, so the choice never depe
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import partial
 from typing import Protocol
 
@@ -37,16 +38,36 @@ from .terms import FactoredTerm, common_dtype
 _CALL = 1e6  # a torch call on small tensors
 
 
+class Step(Enum):
+    """A method, or a reduction around one. Its value is its name in reports."""
+
+    DENSE = "dense"
+    CHOLESKY = "Cholesky per output"
+    EIGEN = "eigendecomposition"
+    BAND = "band"
+    TENSOR = "eigendecomposition of each factor"
+    INDEPENDENT = "independent outputs"
+    STATE_SPACE = "state space"
+    STATE_SPACE_PER_OUTPUT = "state space per output"
+    WOODBURY = "Woodbury"
+    MIXING = "low-rank mixing"
+    GAPS = "gaps"
+    POOLED = "pooled points"
+
+
 @dataclass(frozen=True)
 class Plan:
-    steps: tuple[str, ...]  # outermost first
+    steps: tuple[Step, ...]  # outermost first
     flops: float
     numbers: float  # held at the peak, besides the system itself
     build: Callable[[], Factorization]
 
+    def __str__(self) -> str:
+        return " + ".join(step.value for step in self.steps)
+
     def wrap(
         self,
-        step: str,
+        step: Step,
         wrapper: Callable[[Factorization], Factorization],
         flops: float,
         numbers: float,
@@ -96,18 +117,16 @@ def plans(system: System) -> Iterator[Plan]:
         sides = [len(tensor) for tensor in system.terms[0].tensors]
         flops = weight * sum(11.0 * side**3 + 10 * size * side for side in sides)
         numbers = 4 * sum(side**2 for side in sides) + 6 * size
-        yield Plan(
-            ("eigendecomposition of each factor",), flops, numbers, partial(TensorEigen, system)
-        )
+        yield Plan((Step.TENSOR,), flops, numbers, partial(TensorEigen, system))
         return
     flops = weight * (1.1 * size**3 + (400 + 400 * len(system.terms)) * size**2) + 100 * _CALL
-    yield Plan(("dense",), flops, 3 * size**2, partial(DenseCholesky, system))
+    yield Plan((Step.DENSE,), flops, 3 * size**2, partial(DenseCholesky, system))
     (n, d), plain = system.shape, system.points is None and system.directions is None
     if plain and d > 1 and have_diagonal_couplings(system.terms) and is_diagonal(system.noise):
         d = d if system.observed is None else int(system.observed.any(0).sum())
         flops = d * weight * (2 * n**3 + (1000 + 200 * len(system.terms)) * n**2) + 30 * _CALL
         build = partial(IndependentOutputs, system)
-        yield Plan(("independent outputs",), flops, 3 * d * n**2, build)
+        yield Plan((Step.INDEPENDENT,), flops, 3 * d * n**2, build)
     # The next two need invertible noise.
     with suppress(NotPositiveDefinite):
         yield from _woodbury_plans(system)
@@ -121,20 +140,20 @@ def plans(system: System) -> Iterator[Plan]:
 def _state_space_plans(system: System) -> Iterator[Plan]:
     (n, q), d = system.shape, system.grid[1]
     filters = sum(term.order for term in system.terms if isinstance(term, MarkovTerm))
-    options: list[tuple[str, int, int, OutputBasis | None]] = [
-        ("state space", 1, filters * d, None)
+    options: list[tuple[Step, int, int, OutputBasis | None]] = [
+        (Step.STATE_SPACE, 1, filters * d, None)
     ]
     if d > 1 and system.directions is None and system.observed is None and len(system.noise) == 1:
         with suppress(NotPositiveDefinite):
             if (basis := decoupling_basis(system)) is not None:
-                options.append(("state space per output", d, filters, basis))
-    for name, chains, size, basis in options:
+                options.append((Step.STATE_SPACE_PER_OUTPUT, d, filters, basis))
+    for step, chains, size, basis in options:
         rows = q // chains
         each = 150 * (size + rows) ** 3 + 3000 * size**2 + 100_000 * (size > 2) + 20_000
         weight = _weight(system.dtype) if basis is None else 1
         flops = weight * n * chains * each + 70 * _CALL * n.bit_length()
         numbers = n * chains * (6 * size**2 + 4 * size * rows + 4 * rows**2 + 30 * filters)
-        yield Plan((name,), flops, numbers, partial(KalmanSmoother, system, basis))
+        yield Plan((step,), flops, numbers, partial(KalmanSmoother, system, basis))
 
 
 def _grid_plans(system: System) -> Iterator[Plan]:
@@ -143,19 +162,19 @@ def _grid_plans(system: System) -> Iterator[Plan]:
     if count == 1 or decoupling_basis(system) is not None:
         flops = d * (weight * (1.3 * n**3 + (600 + 200 * count) * n**2) + 15 * _CALL)
         build = partial(OutputCholesky, system)
-        yield Plan(("Cholesky per output",), flops, (d + count + 2) * n**2, build)
+        yield Plan((Step.CHOLESKY,), flops, (d + count + 2) * n**2, build)
     if count == 1:
         flops = weight * (9 * n**3 + 4500 * n**2 + 6 * d * n**2) + 20 * _CALL
-        yield Plan(("eigendecomposition",), flops, 4 * n**2, partial(KernelEigen, system))
+        yield Plan((Step.EIGEN,), flops, 4 * n**2, partial(KernelEigen, system))
         b = band_width(n)
         flops = weight * (5.5 * n**3 + 1500 * n**2 + d * n * b * (2 * n + 6000))
         numbers = 3 * n**2 + 5 * d * n * b
-        yield Plan(("band",), flops + 50 * _CALL * n / b, numbers, partial(KernelBand, system))
+        yield Plan((Step.BAND,), flops + 50 * _CALL * n / b, numbers, partial(KernelBand, system))
     if d > 1 and (span := signal_range(system)) is not None:
         projection = LatentProjection(system, span)
         for plan in plans(projection.reduced):
             wrapper = partial(Projected, projection)
-            yield plan.wrap("low-rank mixing", wrapper, 8 * n * d**2 + 30 * _CALL, 4 * n * d)
+            yield plan.wrap(Step.MIXING, wrapper, 8 * n * d**2 + 30 * _CALL, 4 * n * d)
 
 
 def _gap_plans(system: System) -> Iterator[Plan]:
@@ -166,16 +185,16 @@ def _gap_plans(system: System) -> Iterator[Plan]:
     risk = 0 if system.has_noise(1e-12) else 1e11
     for plan in _grid_plans(replace(system, observed=None)):
         plan = replace(plan, flops=plan.flops + risk)
-        if plan.steps == ("eigendecomposition",):
+        if plan.steps == (Step.EIGEN,):
             h = min(n, g)
             flops = 1.1 * g**3 + (3 * n + 100 * d + 400) * g**2 + 2 * n**3 + 6 * n * d**3
             flops += d * (2 * n * h**2 + 1.3 * h * n**2 + 200 * n * (n + g) + (30 + d) * _CALL)
             wrapper = partial(EigenGaps, system)
-            yield plan.wrap("gaps", wrapper, weight * flops, 3 * g**2 + 3 * g * n + 2 * n**2)
+            yield plan.wrap(Step.GAPS, wrapper, weight * flops, 3 * g**2 + 3 * g * n + 2 * n**2)
         elif len(system.terms) > 1 or d * g <= 4 * n:  # one term keeps to O(n² + gn) memory
-            solve = 2 * (n * d) ** 2 if "dense" in plan.steps else 4 * d * n**2
+            solve = 2 * (n * d) ** 2 if Step.DENSE in plan.steps else 4 * d * n**2
             flops = g * (solve + 4 * len(system.terms) * d * n**2 + 3 * g * n * d) + 60 * _CALL
-            yield plan.wrap("gaps", partial(Gaps, system), weight * flops, 4 * g * n * d)
+            yield plan.wrap(Step.GAPS, partial(Gaps, system), weight * flops, 4 * g * n * d)
 
 
 def _woodbury_plans(system: System) -> Iterator[Plan]:
@@ -188,12 +207,12 @@ def _woodbury_plans(system: System) -> Iterator[Plan]:
     others = tuple(term for term in system.terms if not isinstance(term, FactoredTerm))
     if not others:
         yield Plan(
-            ("Woodbury",), flops, numbers, partial(LowRankUpdate, system, NoiseAlone(system))
+            (Step.WOODBURY,), flops, numbers, partial(LowRankUpdate, system, NoiseAlone(system))
         )
         return
     for plan in plans(replace(system, terms=others)):
         yield plan.wrap(
-            "Woodbury", partial(LowRankUpdate, system), flops + 8 * rank * q * n**2, numbers
+            Step.WOODBURY, partial(LowRankUpdate, system), flops + 8 * rank * q * n**2, numbers
         )
 
 
@@ -210,7 +229,7 @@ def _collapsed_plans(system: System) -> Iterator[Plan]:
         statistics, numbers = PointStatistics(system), 6 * n * q * d
     for plan in plans(statistics.reduced):
         flops = numbers * (q + d) + 60 * _CALL
-        yield plan.wrap("pooled points", partial(Collapsed, statistics), flops, numbers)
+        yield plan.wrap(Step.POOLED, partial(Collapsed, statistics), flops, numbers)
 
 
 def cheapest(system: System) -> float:
@@ -248,7 +267,7 @@ def choose(system: System, solver: Request | None = None) -> tuple[Plan, str]:
             ("Pass solver=None. " if solver else "")
             + (
                 f"It has to be dense because {structure}. "
-                if plan.steps[-1] == "dense" and not solver
+                if plan.steps[-1] is Step.DENSE and not solver
                 else ""
             )
             + AT_SCALE,
@@ -259,6 +278,5 @@ def choose(system: System, solver: Request | None = None) -> tuple[Plan, str]:
         return plan, structure
     rival = next(other for other in options if other is not plan)
     return plan, (
-        f"it costs {plan.flops:.1e} operations a step, "
-        f"against {rival.flops:.1e} for {' + '.join(rival.steps)}"
+        f"it costs {plan.flops:.1e} operations a step, against {rival.flops:.1e} for {rival}"
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._utils.memory import SMALL
 from ..linalg.inverse import Inverse
-from ..linalg.plans import Plan, cheapest, choose
+from ..linalg.plans import Plan, Step, cheapest, choose
 from ..linalg.system import System
 from .base import Solver, gaussian_density
 from .exact import Exact
@@ -79,7 +79,7 @@ def as_solver(solver: Solver | None) -> Solver:
 class Requested(Automatic):
     """A request for one method. Gaps and repeated points are handled around it as needed."""
 
-    step: ClassVar[str]
+    step: ClassVar[Step]
 
     @property
     def _request(self) -> "Requested":
@@ -96,37 +96,37 @@ class Dense(Requested):
     """One Cholesky factorization of all observed values. It applies to everything."""
 
     def accepts(self, plan: Plan) -> bool:
-        return plan.steps == ("dense",)
+        return plan.steps == (Step.DENSE,)
 
 
 class Eigen(Requested):
     """An eigendecomposition of the scalar kernel, for one separable term and many outputs."""
 
-    step = "eigendecomposition"
+    step = Step.EIGEN
 
 
 class Band(Requested):
     """A reduction of the scalar kernel to a band, for one separable term and several outputs."""
 
-    step = "band"
+    step = Step.BAND
 
 
 class PerOutput(Requested):
     """One Cholesky factorization per output, for separable terms whose couplings commute."""
 
-    step = "Cholesky per output"
+    step = Step.CHOLESKY
 
 
 class Independent(Requested):
     """One Cholesky factorization per output, for diagonal couplings with any variances and gaps."""
 
-    step = "independent outputs"
+    step = Step.INDEPENDENT
 
 
 class LowRankMixing(Requested):
     """A projection of the data onto the joint range of low-rank couplings."""
 
-    step = "low-rank mixing"
+    step = Step.MIXING
 
 
 class StateSpace(Requested):
@@ -147,4 +147,4 @@ class StateSpace(Requested):
 class Woodbury(Requested):
     """The Woodbury identity, for kernels with factored terms."""
 
-    step = "Woodbury"
+    step = Step.WOODBURY

@@ -32,8 +32,8 @@ from ..linalg.matrices import (
 from ..linalg.terms import Noise, Terms, total
 from .base import Conditioning, Solver, gaussian_density, require_count
 from .deferred import deferred
+from .lazy import LazySystem
 from .problem import Problem
-from .rows import Rows
 
 FIRST_COUNT = 256
 """The fewest points that are taken if no count is given."""
@@ -62,9 +62,11 @@ class _Sums(NamedTuple):
     trace: Tensor
 
 
-def _sums(rows: Rows, whitened: Tensor, z: Tensor, factor: Tensor, known: _Sums | None) -> _Sums:
-    system, x, fixed = rows.system, rows.problem.x, factor.detach()
-    q, size, white = system.shape[1], len(factor), rows.whitener[0]
+def _sums(
+    lazy: LazySystem, whitened: Tensor, z: Tensor, factor: Tensor, known: _Sums | None
+) -> _Sums:
+    system, x, fixed = lazy.system, lazy.problem.x, factor.detach()
+    q, size, white = system.shape[1], len(factor), lazy.whitener[0]
     step = max(2 * tile_size(x.device) // size, size) // max(q, system.grid[1]) + 1
     points = system.point_of_row
     readout = white if system.directions is None else mm(white, system.directions)
@@ -74,8 +76,8 @@ def _sums(rows: Rows, whitened: Tensor, z: Tensor, factor: Tensor, known: _Sums 
 
     def features(at: Tensor, own: Tensor, a: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         """W A K_fu and the share of τ."""
-        cross = total(term.dense() for term in rows.problem.terms(own, z, at)).flatten(2)
-        alone = rows.problem.terms(own[:, None], own[:, None], at[:, None], at[:, None])
+        cross = total(term.dense() for term in lazy.problem.terms(own, z, at)).flatten(2)
+        alone = lazy.problem.terms(own[:, None], own[:, None], at[:, None], at[:, None])
         blocks = total(term.dense()[:, 0, :, 0] for term in alone)
         trace = (mm(a, blocks) * a.conj()).real.sum()
         return mm(a, cross).flatten(0, 1), trace
@@ -103,7 +105,7 @@ def _sums(rows: Rows, whitened: Tensor, z: Tensor, factor: Tensor, known: _Sums 
         yield quadratic + (pulled.conj() * y.flatten(0, 1)).real.sum() + to_trace * trace
 
     pieces = [(partial(share, at), (*inputs, z)) for at, *inputs in chunks]
-    gram, projection, trace = deferred(known, pieces, rows.leaves)
+    gram, projection, trace = deferred(known, pieces, lazy.leaves)
     if not factor.requires_grad:
         return _Sums(gram, projection, trace)
     change = half_solve(factor, fixed)  # the identity, with the gradient of L⁻¹
@@ -234,16 +236,16 @@ class Inducing(Solver):
         self, problem: Problem, z: Tensor, known: _Sums | None
     ) -> tuple[Variational, float]:
         """With the variance that the points z miss, as a share of the noise."""
-        rows = Rows(problem, self)
-        (factor, jitter), (white, logdet) = rows.factor_at(z), rows.whitener
-        whitened = on_rows(white, rows.residual)
-        sums = _sums(rows, whitened, z, factor, known)
+        lazy = LazySystem(problem, self)
+        (factor, jitter), (white, logdet) = lazy.factor_at(z), lazy.whitener
+        whitened = on_rows(white, lazy.residual)
+        sums = _sums(lazy, whitened, z, factor, known)
         inner = cholesky(sums.gram + identity(len(factor), sums.gram))
         explained = half_solve(inner, sums.projection)
         quadratic = squared_modulus(whitened).sum() - squared_modulus(explained).sum()
-        lost, size = sums.trace - sums.gram.trace().real, rows.system.size
+        lost, size = sums.trace - sums.gram.trace().real, lazy.system.size
         exponent = quadratic + logdet + factor_logdet(inner) + lost
-        bound = gaussian_density(exponent, size, rows.residual.is_complex())
+        bound = gaussian_density(exponent, size, lazy.residual.is_complex())
         weights = half_solve(factor, half_solve(inner, explained, adjoint=True), adjoint=True)
         missed = max(lost.item(), 0) / size
         reason = (

@@ -17,16 +17,16 @@ from ..linalg.krylov import dots
 from ..linalg.matrices import mm, on_rows, squared_modulus
 from ..linalg.terms import Noise, Terms
 from .base import Conditioning, Solver, gaussian_density, require_count
+from .lazy import LazySystem
 from .problem import Problem
 from .products import Gram
-from .rows import Rows
 from .whitened import Krylov, preconditioner_points
 from .workers import Workers
 
 
-def _tangent(rows: Rows, workers: Workers, vectors: Tensor) -> Tensor:
+def _tangent(lazy: LazySystem, workers: Workers, vectors: Tensor) -> Tensor:
     """Zero, with the gradient of C · vectors, for constant vectors of the system."""
-    system, gram = rows.system, Gram(rows, workers)
+    system, gram = lazy.system, Gram(lazy, workers)
     spread = system.spread(vectors)
     signal = gram.tangent(spread)
     if spread.requires_grad:  # the directions are learned
@@ -79,12 +79,12 @@ class MatrixFree(Conditioning):
 
     def explain(self, cross: Terms, extent: Extent, variances: Tensor) -> Tensor:
         """B* X + X* B - X* C X for X ≈ C⁻¹ B. It falls short of B* C⁻¹ B by r* C⁻¹ r ⪰ 0."""
-        krylov, rows = self.krylov, Rows(self.problem, self.krylov.solver)
-        columns = rows.system.columns(cross)
+        krylov, lazy = self.krylov, LazySystem(self.problem, self.krylov.solver)
+        columns = lazy.system.columns(cross)
         with torch.no_grad():
             solved, image = self._solve_columns(cross, columns, variances)
         if torch.is_grad_enabled():
-            image = image + _tangent(rows, krylov.workers, solved)
+            image = image + _tangent(lazy, krylov.workers, solved)
         b, x, cx = (
             v.flatten(0, 1).mH.unflatten(0, variances.shape) for v in (columns, solved, image)
         )
@@ -171,10 +171,10 @@ class Iterative(Solver):
             object.__setattr__(self, "seed", int(seed))
 
     def condition(self, problem: Problem, known: MatrixFree | None = None) -> MatrixFree:
-        rows = Rows(problem, self)
-        wanted = rows.residual  # read before `Krylov` would read it without a graph
+        lazy = LazySystem(problem, self)
+        wanted = lazy.residual  # read before `Krylov` would read it without a graph
         if known is None:
-            krylov = Krylov(rows, self)
+            krylov = Krylov(lazy, self)
             rhs = krylov.whiten(wanted.detach())
             found = krylov.iterate(rhs)
             residual = (found.residual.norm() / rhs.norm()).nan_to_num().item()
@@ -183,15 +183,15 @@ class Iterative(Solver):
             )
         krylov, solution = known.krylov, known.solution
         if torch.is_grad_enabled():
-            change = wanted - _tangent(rows, krylov.workers, solution)
+            change = wanted - _tangent(lazy, krylov.workers, solution)
             solution = _Hermitian.apply(krylov.solve, change, solution)
-        return replace(known, problem=problem, weights=rows.system.spread(solution))
+        return replace(known, problem=problem, weights=lazy.system.spread(solution))
 
     def log_prob(self, problem: Problem) -> Tensor:
         """d log det C = E <P⁻¹ z, dC C⁻¹ z>, and d(r* C⁻¹ r) = 2 <α, dr> - <α, dC α>."""
         problem = problem.frozen()
-        rows = Rows(problem, self)
-        residual, krylov = rows.residual, Krylov(rows, self)
+        lazy = LazySystem(problem, self)
+        residual, krylov = lazy.residual, Krylov(lazy, self)
         smoothed, found, estimates = krylov.with_probes(krylov.whiten(residual.detach()))
         solved = krylov.restore(found.values)
         alpha = solved[..., :1]
@@ -202,14 +202,14 @@ class Iterative(Solver):
         )
         if torch.is_grad_enabled():
             pull = torch.cat([-alpha, krylov.restore(smoothed) / self.probes], -1)
-            exponent = exponent + dots(pull, _tangent(rows, krylov.workers, solved)).sum()
+            exponent = exponent + dots(pull, _tangent(lazy, krylov.workers, solved)).sum()
             exponent = exponent + 2 * dots(alpha, residual - residual.detach()).sum()
-        return gaussian_density(exponent, rows.system.size, residual.is_complex())
+        return gaussian_density(exponent, lazy.system.size, residual.is_complex())
 
     @torch.no_grad()
     def cost(self, problem: Problem) -> float:
         """For twenty iterations."""
-        rows = Rows(problem, self)
-        preconditioner_points(rows, self)
-        (n, d), count = rows.system.grid, len(rows.system.terms)
+        lazy = LazySystem(problem, self)
+        preconditioner_points(lazy, self)
+        (n, d), count = lazy.system.grid, len(lazy.system.terms)
         return 20.0 * count * n**2 * (300 + 2 * d * (self.probes + 1))

@@ -11,7 +11,7 @@ from ..kernels.symbolic import Stationary, stationary_parts
 from ..linalg.matrices import by_parts, on_outputs, slices
 from ..linalg.terms import DenseTerm, total
 from .deferred import deferred
-from .rows import Rows
+from .lazy import LazySystem
 from .workers import Workers
 
 FUSED_COLUMNS = 32
@@ -40,12 +40,12 @@ def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 class Gram:
     """G, of the kernel and the noise kernels at the data's points. Vectors are (n, d, k)."""
 
-    def __init__(self, rows: Rows, workers: Workers) -> None:
-        self.rows, self.workers, self.x = rows, workers, rows.problem.x
+    def __init__(self, lazy: LazySystem, workers: Workers) -> None:
+        self.lazy, self.workers, self.x = lazy, workers, lazy.problem.x
 
     def _tiles(self) -> Iterator[tuple[slice, slice]]:
         """Those of this process. It has a mirror image for each that lies off the diagonal."""
-        (n, d), terms = self.rows.system.grid, self.rows.system.terms
+        (n, d), terms = self.lazy.system.grid, self.lazy.system.terms
         dense = any(isinstance(term, DenseTerm) for term in terms)
         side = max(int(tile_size(self.x.device) ** 0.5) // (d if dense else 1), 1)
         own = self.workers.share(n)
@@ -66,10 +66,10 @@ class Gram:
     def tiled(self, vectors: Tensor) -> Tensor:
         """This process's rows of G · vectors, for any kernel."""
         own, x = self.workers.share(len(self.x)), self.x
-        dtype = torch.promote_types(vectors.dtype, self.rows.system.dtype)
+        dtype = torch.promote_types(vectors.dtype, self.lazy.system.dtype)
         result = vectors.new_zeros(vectors.shape, dtype=dtype)
         for rows, columns in self._tiles():
-            for term in self.rows.problem.terms(x[rows], x[columns], rows, columns):
+            for term in self.lazy.problem.terms(x[rows], x[columns], rows, columns):
                 result[rows] += term.matmul(vectors[columns])
                 if self._is_mirrored(rows, columns):
                     result[columns] += term.adjoint().matmul(vectors[rows])
@@ -79,7 +79,7 @@ class Gram:
     @torch.no_grad()
     def stationary(self) -> list[tuple[Stationary, Tensor]] | None:
         """The profiles and couplings, if the fused product can take them all."""
-        problem, few = self.rows.problem, self.x[:2]
+        problem, few = self.lazy.problem, self.x[:2]
         if problem.noise_kernels:
             return None
         parts = stationary_parts(problem.kernel.lower(few, few))
@@ -122,7 +122,7 @@ class Gram:
             if self._is_mirrored(rows, columns):
                 near, far = torch.cat([near, right[rows]], -1), torch.cat([far, pull[columns]], -1)
             left = x[rows]
-            terms = self.rows.problem.terms(
+            terms = self.lazy.problem.terms(
                 left, left if rows == columns else x[columns], rows, columns
             )
             return total((near.conj() * term.matmul(far)).real.sum() for term in terms)
@@ -130,6 +130,6 @@ class Gram:
         def pieces(pull: Tensor, x: Tensor, right: Tensor) -> Iterator[Tensor]:
             return (share(*tile, pull, x, right) for tile in self._tiles())
 
-        dtype = torch.promote_types(vectors.dtype, self.rows.system.dtype)
+        dtype = torch.promote_types(vectors.dtype, self.lazy.system.dtype)
         zero, inputs = vectors.new_zeros(vectors.shape, dtype=dtype), (self.x, vectors.detach())
-        return deferred([zero], [(pieces, inputs)], self.rows.leaves, self.workers.add)[0]
+        return deferred([zero], [(pieces, inputs)], self.lazy.leaves, self.workers.add)[0]

@@ -16,25 +16,25 @@ from ..linalg.decoupled import sole_separable
 from ..linalg.krylov import LowRank, Solution, conjugate_gradients, dots, log_quadratures
 from ..linalg.matrices import half_solve, mm, on_rows, sandwich, slices
 from ..linalg.terms import multiplied_out, total
+from .lazy import LazySystem, padded_factor
 from .products import Gram
-from .rows import Rows, padded_factor
 from .workers import Workers
 
 if TYPE_CHECKING:
     from .iterative import Iterative
 
 
-def _is_kronecker(rows: Rows) -> bool:
-    system = rows.system
+def _is_kronecker(lazy: LazySystem) -> bool:
+    system = lazy.system
     plain = system.directions is None and system.observed is None and len(system.noise) == 1
     return plain and sole_separable(system.terms) is not None
 
 
-def preconditioner_points(rows: Rows, solver: "Iterative") -> int:
+def preconditioner_points(lazy: LazySystem, solver: "Iterative") -> int:
     """How many points the preconditioner takes."""
-    system, device = rows.system, rows.problem.x.device
+    system, device = lazy.system, lazy.problem.x.device
     (n, q), (u, d) = system.shape, system.grid
-    height, each = (n, 1) if _is_kronecker(rows) else (n * q, d)
+    height, each = (n, 1) if _is_kronecker(lazy) else (n * q, d)
     size = system.dtype.itemsize
     rank = solver.rank or int(min(10 * height**0.5, available(device) / (4 * size * height)))
     rank = each * min(max(rank // each, 1), u)
@@ -51,17 +51,17 @@ class Krylov:
     """C⁻¹, at fixed values of everything."""
 
     @torch.no_grad()
-    def __init__(self, rows: Rows, solver: "Iterative") -> None:
+    def __init__(self, lazy: LazySystem, solver: "Iterative") -> None:
         self.solver, self.workers = solver, Workers(solver.distributed)
-        self.system, self.gram = rows.system.detach(), Gram(rows, self.workers)
-        self.white, self.noise_logdet = (part.detach() for part in rows.whitener)
-        x, self.kronecker = rows.problem.x, _is_kronecker(rows)
+        self.system, self.gram = lazy.system.detach(), Gram(lazy, self.workers)
+        self.white, self.noise_logdet = (part.detach() for part in lazy.whitener)
+        x, self.kronecker = lazy.problem.x, _is_kronecker(lazy)
         self.tolerance = solver.tolerance or (1e-6 if x.dtype == torch.float64 else 1e-3)
         if solver.distributed:
-            probe = total(term.dense() for term in rows.problem.terms(x[:2], x[:2]))
-            self.workers.require_same(x, rows.residual, self.system.noise, probe)
+            probe = total(term.dense() for term in lazy.problem.terms(x[:2], x[:2]))
+            self.workers.require_same(x, lazy.residual, self.system.noise, probe)
         count = int(
-            self.workers.agree(torch.tensor(preconditioner_points(rows, solver), device=x.device))
+            self.workers.agree(torch.tensor(preconditioner_points(lazy, solver), device=x.device))
         )
         order = fixed_order(len(x), x.device)
         chosen, gains = order[:count], x.new_ones(1)
@@ -69,13 +69,13 @@ class Krylov:
             coupling = multiplied_out(self.system.terms[0]).tensors[1]
             gains, rotation = torch.linalg.eigh(sandwich(self.white[0], coupling))
             self.white = mm(rotation.mH, self.white)
-        self.preconditioner = LowRank(self._features(rows, chosen), gains.clamp_min(0))
+        self.preconditioner = LowRank(self._features(lazy, chosen), gains.clamp_min(0))
 
-    def _features(self, rows: Rows, chosen: Tensor) -> Tensor:
-        system, x = self.system, rows.problem.x
+    def _features(self, lazy: LazySystem, chosen: Tensor) -> Tensor:
+        system, x = self.system, lazy.problem.x
 
         def cross(at: Tensor) -> Tensor:
-            terms = rows.problem.terms(x[at], x[chosen], at, chosen)
+            terms = lazy.problem.terms(x[at], x[chosen], at, chosen)
             if self.kronecker:
                 return terms[0].tensors[0][:, None]
             return total(term.dense() for term in terms).flatten(2)

@@ -16,8 +16,8 @@ COMPLEX = pytest.mark.parametrize("complex", [False, True], ids=["real", "comple
 
 
 class Exactly(Requested):
-    def __init__(self, steps):
-        self.steps = steps
+    def __init__(self, plan):
+        self.steps, self.name = plan.steps, str(plan)
 
     def accepts(self, plan):
         return plan.steps == self.steps
@@ -25,8 +25,8 @@ class Exactly(Requested):
 
 def every_solver(case):
     system = solvers.Automatic().system(case.prior.problem(case.data)).detach()
-    found = [Exactly(plan.steps) for plan in plans(system)]
-    assert ("dense",) in [solver.steps for solver in found]
+    found = [Exactly(plan) for plan in plans(system)]
+    assert "dense" in [solver.name for solver in found]
     return found
 
 
@@ -119,7 +119,7 @@ def check(case, solver, gradients=True):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_every_solver_matches_the_reference(kernel, data, complex):
     case = problem(kernel, data, n=37 if data in ("complete", "few gaps") else 12, complex=complex)
-    offered = {" + ".join(solver.steps): solver for solver in every_solver(case)}
+    offered = {solver.name: solver for solver in every_solver(case)}
     assert expected_plans(kernel, data) - set(offered) == set()
     for name, solver in offered.items():
         assert check(case, solver) == name

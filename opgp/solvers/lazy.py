@@ -16,7 +16,10 @@ from .problem import Problem
 
 
 @dataclass(frozen=True)
-class Rows:
+class LazySystem:
+    """A problem's system without its Gram matrix. It keeps what it computes, graph included, so
+    each call of `solver` makes its own."""
+
     problem: Problem
     solver: Solver
 
