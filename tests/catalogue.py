@@ -201,6 +201,11 @@ def replicates(n, d, c):
     return {"x": points(max(n // 5, 1))[torch.randint(max(n // 5, 1), (n,))]}
 
 
+def noise_levels(n, d, c):
+    levels = (0.5 * normal(n, 1, 1)).exp()
+    return {"noise_covariance": 0.3 * levels * positive(d, complex=c)}
+
+
 DATA = {
     "complete": lambda n, d, c: {},
     "gaps": lambda n, d, c: {"y": with_gaps(normal(n, d, complex=c))},
@@ -215,6 +220,11 @@ DATA = {
         "noise_covariance": torch.diag_embed(0.05 + torch.rand(n, d, dtype=torch.float64)),
     },
     "noise by row": lambda n, d, c: {"noise_covariance": 0.3 * positive(n, d, complex=c)},
+    "noise levels": noise_levels,
+    "noise levels with gaps": lambda n, d, c: {
+        **noise_levels(n, d, c),
+        "y": with_gaps(normal(n, d, complex=c)),
+    },
     "one direction": lambda n, d, c: {
         "y": normal(n, complex=c),
         "directions": normal(n, d, complex=c),

@@ -42,6 +42,11 @@ class Downdate(Factorization):
     def _column_chunks(self) -> Iterator[Tensor]:
         yield self.columns
 
+    def _downdated(self, gradient: list[Tensor]) -> list[Tensor]:
+        """The leading parts of the gradient of log det C, from those of log det P⁻¹."""
+        lost = self.base.system.outer_gradient(self.columns, self.columns)
+        return list(map(torch.sub, gradient, lost))
+
     def inverse_blocks(self) -> Tensor:
         return self.base.inverse_blocks() - total(z @ z.mH for z in self._column_chunks())
 
@@ -72,18 +77,25 @@ class LowRankUpdate(Downdate):
         return solution - correction.view(solution.shape)
 
     def logdet_gradient(self) -> list[Tensor]:
+        if isinstance(self.base, NoiseAlone):
+            return self._with_own([self.system.pool(self.inverse_blocks())])
+        return self._with_own(self._downdated(self.base.logdet_gradient()))
+
+    def signal_gradient(self) -> list[Tensor]:
+        alone = isinstance(self.base, NoiseAlone)
+        return self._with_own([] if alone else self._downdated(self.base.signal_gradient()))
+
+    def _with_own(self, parts: list[Tensor]) -> list[Tensor]:
+        """The parts of a gradient in `base`, with those of the factored terms in their places."""
         flat = half_solve(self.factor, self.columns.flatten(0, 1).mH, adjoint=True).mH
         solved = self.system.spread(flat.reshape(self.columns.shape))  # A* C⁻¹ W
         own = iter(solved.split([term.left.shape[-1] for term in self.factored], -1))
-        if isinstance(self.base, NoiseAlone):
-            others = iter([self.system.pool(self.inverse_blocks())])
-        else:
-            others = iter(_downdated_gradient(self.base, self.columns))
+        others = iter(parts)
         gradient: list[Tensor] = []
         for term in self.system.terms:
             is_own = isinstance(term, FactoredTerm)
             gradient += 2 * [next(own)] if is_own else [next(others) for _ in term.tensors]
-        return [*gradient, next(others)]
+        return [*gradient, *others]
 
     def _new_features(self, cross: Terms) -> Tensor | None:
         """F with cross = F W*, if `cross` is made of this system's leading factored terms."""
@@ -105,11 +117,6 @@ class LowRankUpdate(Downdate):
         if self._new_features(cross) is None:
             return super().explain_cost(cross)
         return len(self.factor) * cross[0].shape[1]
-
-
-def _downdated_gradient(base: Factorization, columns: Tensor) -> list[Tensor]:
-    pairs = zip(base.logdet_gradient(), base.system.outer_gradient(columns, columns), strict=True)
-    return [whole - part for whole, part in pairs]
 
 
 class Gaps(Downdate):
@@ -140,7 +147,7 @@ class Gaps(Downdate):
         return self.system.mask(solution - self.base.solve(filling(solution)))
 
     def logdet_gradient(self) -> list[Tensor]:
-        return _downdated_gradient(self.base, self.columns)
+        return self._downdated(self.base.logdet_gradient())
 
     def inverse_blocks(self) -> Tensor:
         return self.system.mask(self.system.mask(super().inverse_blocks()).mT).mT

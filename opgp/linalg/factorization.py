@@ -49,16 +49,25 @@ class Factorization(ABC):
     def logdet_gradient(self) -> list[Tensor]:
         """The gradient of log det C in `system.tensors`: C⁻¹, contracted with the structure."""
 
+    def signal_gradient(self) -> list[Tensor]:
+        """`logdet_gradient` without the noise's part. Override it where that part is costly."""
+        return self.logdet_gradient()[:-1]
+
     @abstractmethod
     def inverse_blocks(self) -> Tensor:
         """The diagonal blocks of C⁻¹, (n, q, q)."""
 
     def density_gradient(
-        self, rhs: Tensor, solution: Tensor, weights: Tensor, logdet: float
+        self, rhs: Tensor, solution: Tensor, weights: Tensor, logdet: float, noise: bool = True
     ) -> list[Tensor]:
-        """That of Σ_k weights[k] · y_k* C⁻¹ y_k + logdet · log det C, given `solve(rhs)`."""
-        gradient = self.system.outer_gradient(-solution * weights, solution)
-        for i, part in enumerate(self.logdet_gradient() if logdet else ()):
+        """That of Σ_k weights[k] · y_k* C⁻¹ y_k + logdet · log det C, given `solve(rhs)`.
+
+        Unless `noise` is set, the last part may be left out.
+        """
+        of_outer = self.system.outer_gradient if noise else self.system.signal_gradient
+        of_logdet = self.logdet_gradient if noise else self.signal_gradient
+        gradient = of_outer(-solution * weights, solution)
+        for i, part in enumerate(of_logdet() if logdet else ()):
             dtype = torch.promote_types(gradient[i].dtype, part.dtype)
             gradient[i] = gradient[i].to(dtype).add_(part, alpha=logdet)
         return gradient

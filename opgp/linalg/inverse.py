@@ -126,14 +126,13 @@ def _remember(ctx: Any, factorization: Factorization, *inputs: Tensor) -> None:
     ctx.layouts = [(tensor.shape, tensor.is_complex()) for tensor in inputs]
 
 
-def _conform(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Each gradient in the shape of its input, and real if that is."""
-    conformed: list[Tensor | None] = []
-    for gradient, (shape, is_complex) in zip(gradients, ctx.layouts, strict=True):
-        if gradient is not None:
-            gradient = gradient.to(gradient.dtype.to_complex()) if is_complex else gradient.real
-            gradient = gradient.sum_to_size(shape)
-        conformed.append(gradient)
+def _conform(ctx: Any, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    """Each gradient in the shape of its input, and real if that is. Later inputs get None."""
+    conformed: list[Tensor | None] = [None] * len(ctx.layouts)
+    for i, gradient in enumerate(gradients):
+        shape, is_complex = ctx.layouts[i]
+        gradient = gradient.to(gradient.dtype.to_complex()) if is_complex else gradient.real
+        conformed[i] = gradient.sum_to_size(shape)
     return conformed
 
 
@@ -148,7 +147,7 @@ class _Solve(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         back = ctx.factorization.solve(upstream)
-        gradient = [None] * (len(ctx.layouts) - 1)
+        gradient = []
         if any(ctx.needs_input_grad[2:]):  # the Hermitian part of -back · solution*
             left, right = torch.cat([back, ctx.solution], -1), torch.cat([ctx.solution, back], -1)
             gradient = ctx.factorization.system.outer_gradient(-0.5 * left, right)
@@ -168,7 +167,7 @@ class _QuadraticLogdet(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, quadratic: Tensor, logdet: Tensor) -> tuple[Tensor | None, ...]:
         gradient = ctx.factorization.density_gradient(
-            ctx.rhs, ctx.solution, quadratic, logdet.item()
+            ctx.rhs, ctx.solution, quadratic, logdet.item(), noise=ctx.needs_input_grad[-1]
         )
         return None, *_conform(ctx, [2 * quadratic * ctx.solution, *gradient])
 
@@ -203,7 +202,7 @@ class _Explain(torch.autograd.Function):
                 parts += system.outer_gradient(-weighted, solved)
             sums = parts if sums is None else list(map(torch.add, sums, parts))
         assert sums is not None
-        return None, None, None, *_conform(ctx, [*sums, *[None] * (len(ctx.layouts) - len(sums))])
+        return None, None, None, *_conform(ctx, sums)
 
 
 def _weighted(solved: Tensor, upstream: Tensor, extent: Extent) -> Tensor:

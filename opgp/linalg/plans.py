@@ -25,6 +25,7 @@ from .matrices import NotPositiveDefinite
 from .projections import (
     Collapsed,
     LatentProjection,
+    Levelled,
     PointStatistics,
     Projected,
     Replicates,
@@ -52,6 +53,7 @@ class Step(Enum):
     WOODBURY = "Woodbury"
     MIXING = "low-rank mixing"
     GAPS = "gaps"
+    LEVELS = "noise levels"
     POOLED = "pooled points"
 
 
@@ -100,7 +102,7 @@ def _obstacle(system: System) -> str | None:
         return "the kernel is not a sum of separable terms"
     if system.directions is not None:
         return "the directions differ from row to row"
-    if len(system.noise) > 1:
+    if len(system.noise) > 1 and not Levelled.applies(system):
         return "the noise differs from point to point"
     if system.points is not None:
         return "points are repeated"
@@ -134,7 +136,17 @@ def plans(system: System) -> Iterator[Plan]:
         yield from _collapsed_plans(system)
     if _obstacle(system) is None:
         with suppress(NotPositiveDefinite):
-            yield from _grid_plans(system) if system.observed is None else _gap_plans(system)
+            yield from _separable_plans(system)
+
+
+def _separable_plans(system: System) -> Iterator[Plan]:
+    if len(system.noise) == 1:
+        yield from _grid_plans(system) if system.observed is None else _gap_plans(system)
+        return
+    (n, d), count = system.shape, len(system.terms)
+    flops, numbers = 200 * n * (count * n + d**2) + 30 * _CALL, 2 * count * n**2 + 3 * n * d**2
+    for plan in _separable_plans(Levelled.reduce(system)):
+        yield plan.wrap(Step.LEVELS, partial(Levelled, system), flops, numbers)
 
 
 def _state_space_plans(system: System) -> Iterator[Plan]:
@@ -223,7 +235,8 @@ def _collapsed_plans(system: System) -> Iterator[Plan]:
     if system.size <= u * d and system.entries.points.bincount().max() <= d:
         return
     statistics: Replicates | PointStatistics
-    if system.observed is None and _obstacle(replace(system, points=None)) is None:
+    uniform = system.observed is None and len(system.noise) == 1
+    if uniform and _obstacle(replace(system, points=None)) is None:
         statistics, numbers = Replicates(system), 6 * n * d
     else:
         statistics, numbers = PointStatistics(system), 6 * n * q * d

@@ -2,7 +2,10 @@
 
 A reduction z = M y has its own, smaller system. With N_z the noise of z,
 C⁻¹ = N⁻¹ - M* N_z⁻¹ M + M* C_z⁻¹ M and log det C = log det N - log det N_z + log det C_z.
+Rows that differ only in the level of their noise are scaled, which is a reduction that drops none.
 """
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -97,9 +100,80 @@ class Projected(Factorization):
 def _amplified(system: System, gains: Tensor) -> Terms:
     """The terms of gains · f. A kernel that only stands in for its size is left as it is."""
     return tuple(
-        term.hadamard(gains[:, None]).hadamard(gains[None]) if any(term.kernel.stride()) else term
+        term.hadamard(gains.outer(gains)) if any(term.kernel.stride()) else term
         for term in system.separable_terms
     )
+
+
+class Amplified(Factorization):
+    """Built on `inner`, which observes gains · f, with a gain for each point or None for 1."""
+
+    inner: Factorization
+    gains: Tensor | None
+
+    def _in_kernels(self, gradient: list[Tensor]) -> list[Tensor]:
+        """A gradient in the terms of `inner` as one in the system's own."""
+        if self.gains is not None:
+            gradient[::2] = [(k * self.gains[:, None]).mul_(self.gains) for k in gradient[::2]]
+        return gradient
+
+    def signal_gradient(self) -> list[Tensor]:
+        return self._in_kernels(self.inner.signal_gradient())
+
+    def explain(self, cross: Terms, extent: Extent) -> Tensor:
+        if self.gains is not None:
+            cross = tuple(term.hadamard(self.gains[None]) for term in cross)
+        return self.inner.explain(cross, extent)
+
+    def is_traceable(self, cross: Terms) -> bool:
+        return self.inner.is_traceable(cross)
+
+    def explain_cost(self, cross: Terms) -> int:
+        return self.inner.explain_cost(cross)
+
+
+class Levelled(Amplified):
+    """Noise w_i Σ in row i. With D = diag(w)^-½, the system D C D has the noise Σ in every row."""
+
+    gains: Tensor
+
+    def __init__(self, system: System, inner: Factorization) -> None:
+        assert system.levels is not None
+        self.system, self.inner, levels = system, inner, system.levels[0]
+        self.gains = levels.rsqrt()
+        logs = system.mask(levels.log()[:, None, None].expand(*system.shape, 1))
+        self.logdet = inner.logdet + logs.sum()
+
+    @staticmethod
+    def applies(system: System) -> bool:
+        """Whether the noise has that form, and scaling keeps most digits.
+
+        The separable solvers round relative to the largest variance in D C D, so the quiet rows
+        must not dwarf the others.
+        """
+        if system.shape[1] == 1 or system.levels is None:
+            return False
+        levels, noise = system.levels
+        signal = total(term.diagonal().real for term in system.terms).mean(0)
+        least, most = (signal / level + diagonal(noise).real for level in levels.aminmax()[::-1])
+        return bool((most <= torch.finfo(levels.dtype).eps ** -0.4 * least).all())
+
+    @staticmethod
+    def reduce(system: System) -> System:
+        """D C D."""
+        assert system.levels is not None
+        levels, noise = system.levels
+        return replace(system, terms=_amplified(system, levels.rsqrt()), noise=noise)
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        gains = self.gains[:, None, None]
+        return gains * self.inner.solve(gains * rhs)
+
+    def logdet_gradient(self) -> list[Tensor]:
+        return [*self.signal_gradient(), self.inverse_blocks()]
+
+    def inverse_blocks(self) -> Tensor:
+        return self.gains[:, None, None].square() * self.inner.inverse_blocks()
 
 
 class Replicates:
@@ -155,9 +229,10 @@ class PointStatistics:
         self.summary = mm(self.reduced.noise, mm(weighted, recover[self.points]).mH)  # M, by row
 
 
-class Collapsed(Factorization):
+class Collapsed(Amplified):
     def __init__(self, statistics: PointStatistics | Replicates, inner: Factorization) -> None:
         self.system, self.statistics, self.inner = statistics.system, statistics, inner
+        self.gains = statistics.gains
         self.logdet = statistics.noise.logdet + statistics.logdet + inner.logdet
 
     def solve(self, rhs: Tensor) -> Tensor:
@@ -171,10 +246,8 @@ class Collapsed(Factorization):
         return signal + stats.noise.solve(residual)
 
     def logdet_gradient(self) -> list[Tensor]:
-        stats, gains = self.statistics, self.statistics.gains
         *gradient, noise = self.inner.logdet_gradient()
-        if gains is not None:
-            gradient[::2] = [kernel * gains[:, None] * gains for kernel in gradient[::2]]
+        stats, gradient = self.statistics, self._in_kernels(gradient)
         if isinstance(stats, Replicates):  # without a block for each row
             return [*gradient, noise + (len(stats.points) - len(stats.gains)) * stats.precision]
         return [*gradient, self.system.pool(self.inverse_blocks())]
@@ -183,11 +256,3 @@ class Collapsed(Factorization):
         stats = self.statistics
         change = (self.inner.inverse_blocks() - stats.precision)[stats.points]
         return stats.noise.inverse + on_rows(stats.summary.mH, on_rows(stats.summary.mH, change).mH)
-
-    def explain(self, cross: Terms, extent: Extent) -> Tensor:
-        if self.statistics.gains is not None:
-            cross = tuple(term.hadamard(self.statistics.gains[None]) for term in cross)
-        return self.inner.explain(cross, extent)
-
-    def explain_cost(self, cross: Terms) -> int:
-        return self.inner.explain_cost(cross)

@@ -159,7 +159,7 @@ class KalmanSmoother(Factorization):
         return self.density_gradient(nothing, nothing, nothing[0, 0], 1.0)
 
     def density_gradient(
-        self, rhs: Tensor, solution: Tensor, weights: Tensor, logdet: float
+        self, rhs: Tensor, solution: Tensor, weights: Tensor, logdet: float, noise: bool = True
     ) -> list[Tensor]:
         """With r the pull on a predicted state, whose mean is m and covariance P, Q gets
         G = N - r r*, and the step's length 2 Re tr(F ((P - Π) G - m r*)). F = shift - I drives the
@@ -202,12 +202,12 @@ class KalmanSmoother(Factorization):
             pull = self._unsorted([slope - slope.roll(-1)]) * term.rate / 2
             pull = pull if system.points is None else sum_rows(pull, system.points, len(term.left))
             gradient += [pull, pull, slope[1:] @ self.gaps[1:], coupling]
-        noise = (
+        blocks = (
             self._restored(total(noises))[None]
             if pooled
             else system.pool(self._noise_blocks(noises))
         )
-        return [*gradient, logdet * noise - system.noise_gradient(solution * weights, solution)]
+        return [*gradient, logdet * blocks - system.noise_gradient(solution * weights, solution)]
 
     def _driven(self, left: Tensor, right: Tensor) -> Tensor:
         """Re <left, F right> for each step, on one term's rows."""

@@ -84,6 +84,21 @@ class System:
             return torch.arange(self.shape[0], device=self.noise.device)
         return self.points
 
+    @cached_property
+    def levels(self) -> tuple[Tensor, Tensor] | None:
+        """Positive w, (n,), and Σ, (1, q, q), if row i has the noise w_i Σ where it is observed.
+
+        Σ is the block of the fullest row. Neither has a gradient.
+        """
+        noise = self.noise.detach()
+        seen = self.mask(noise.new_ones(*self.shape, 1, dtype=torch.bool))
+        shared = noise.expand(len(seen), -1, -1)[seen.sum(1).argmax(0)]
+        own, unit = ((diagonal(blocks).real * seen[..., 0]).sum(1) for blocks in (noise, shared))
+        levels, scale = own / unit, diagonal(shared).real.sqrt()
+        mismatch = (noise / levels[:, None, None] - shared).abs() * (seen & seen.mT)
+        rounding = 16 * torch.finfo(noise.dtype).eps * scale.T * scale
+        return (levels, shared) if (levels > 0).all() and (mismatch <= rounding).all() else None
+
     def detach(self) -> "System":
         directions = None if self.directions is None else self.directions.detach()
         *tensors, noise = (tensor.detach() for tensor in self.tensors)
@@ -153,9 +168,12 @@ class System:
 
     def outer_gradient(self, left: Tensor, right: Tensor) -> list[Tensor]:
         """The gradient of Re <left, C right>."""
+        return [*self.signal_gradient(left, right), self.noise_gradient(left, right)]
+
+    def signal_gradient(self, left: Tensor, right: Tensor) -> list[Tensor]:
+        """All but the last part of `outer_gradient`."""
         on_grid = self.spread(left), self.spread(right)
-        gradient = [part for term in self.terms for part in term.outer_gradient(*on_grid)]
-        return [*gradient, self.noise_gradient(left, right)]
+        return [part for term in self.terms for part in term.outer_gradient(*on_grid)]
 
     def noise_gradient(self, left: Tensor, right: Tensor) -> Tensor:
         """The last part of `outer_gradient`."""

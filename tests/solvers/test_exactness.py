@@ -8,9 +8,10 @@ import torch
 import opgp
 from opgp import solvers
 from opgp.linalg.plans import plans
+from opgp.linalg.projections import Levelled
 from opgp.solvers.choice import Requested
-from tests.catalogue import DATA, KERNELS, normal, points, problem
-from tests.reference import assert_close, assert_same_gradients
+from tests.catalogue import DATA, KERNELS, Problem, normal, points, problem, separable, with_gaps
+from tests.reference import Dense, assert_close, assert_same_gradients
 
 COMPLEX = pytest.mark.parametrize("complex", [False, True], ids=["real", "complex"])
 
@@ -32,6 +33,8 @@ def every_solver(case):
 
 SEPARABLE = {"separable", "fixed", "repeated eigenvalues", "rank one", "complex base", "composed"}
 GAPS = "gaps", "few gaps", "mostly gaps", "long format"
+LEVELS = {"noise levels": "", "noise levels with gaps": "gaps + "}
+BY_ROW = "noise by row", "diagonal noise", *LEVELS
 POOLED = "many directions", "replicates", "replicates with gaps"
 
 
@@ -54,6 +57,8 @@ def expected_plans(kernel, data):
     if data in GAPS:  # with one term and very many gaps, the others would need too much memory
         many = data == "mostly gaps" and kernel not in ("shared coupling", "low-rank mixing")
         found |= {f"gaps + {plan}" for plan in (grid & {"eigendecomposition"} if many else grid)}
+    if data in LEVELS:
+        found |= {f"noise levels + {LEVELS[data]}{plan}" for plan in grid}
     if data in POOLED:
         inner = {"dense", *grid} if data == "replicates" else {"dense"}
         found |= {f"pooled points + {plan}" for plan in inner}
@@ -130,12 +135,53 @@ def test_every_solver_matches_the_reference(kernel, data, complex):
 @pytest.mark.parametrize("kernel", ["separable", "factored"])
 def test_gradients_reach_inputs_directions_and_known_noise(kernel, data, complex):
     case = problem(kernel, data, n=10, complex=complex, inputs=True)
-    if data in (
-        "noise by row",
-        "diagonal noise",
-    ):  # a covariance varies only among Hermitian matrices
+    if data in BY_ROW:  # a covariance varies only among Hermitian matrices
         case.leaves[-1].register_hook(lambda gradient: (gradient + gradient.mH) / 2)
     check(case, None)
+
+
+@COMPLEX
+@pytest.mark.parametrize("data", LEVELS)
+@pytest.mark.parametrize("kernel", ["rank one", "complex base", "separable + factored"])
+def test_every_solver_gives_each_row_the_gradient_of_its_noise(kernel, data, complex):
+    case = problem(kernel, data, n=9, complex=complex, inputs=True)
+    case.leaves[-1].register_hook(lambda gradient: (gradient + gradient.mH) / 2)
+    for solver in every_solver(case):
+        check(case, solver)
+
+
+def with_variances(noise, y):
+    (kernel, gram), x = separable(y.shape[1], False), points(len(y))
+    data, dense = opgp.Observations(x, y, noise=noise), Dense(gram, x, y, noise=noise.nan_to_num())
+    return Problem(opgp.GaussianProcess(kernel), data, dense, list(kernel.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("first", "levelled"),
+    [
+        ([1e12] * 3, True),
+        ([1e-5] * 3, True),
+        ([1e-14] * 3, False),
+        ([0.0] * 3, False),
+        ([0.1, 0.1, 0.1 + 1e-12], False),
+    ],
+    ids=str,
+)
+def test_rows_are_levelled_only_where_that_is_exact(first, levelled):
+    noise = 0.1 + points(20)[:, :1].repeat(1, 3)
+    noise[0] = noise.new_tensor(first)
+    case = with_variances(noise, normal(20, 3))
+    assert (len(every_solver(case)) > 1) == levelled
+    for solver in every_solver(case):
+        check(case, solver)
+
+
+def test_levels_ignore_the_noise_at_gaps_and_spare_unwanted_gradients(monkeypatch):
+    y = torch.cat([with_gaps(normal(19, 3)), normal(1, 3)])
+    case = with_variances((0.1 + points(20)[:, :1]) + 0 * y, y)
+    assert check(case, solvers.Eigen()) == "noise levels + gaps + eigendecomposition"
+    monkeypatch.setattr(Levelled, "inverse_blocks", None)
+    case.prior.log_prob(case.data, solver=solvers.Eigen()).backward()
 
 
 @COMPLEX
@@ -179,6 +225,8 @@ def test_random_problems(seed):
         ("separable", "mostly gaps", 300, 8, "dense"),
         ("separable", "replicates", 1000, 8, "pooled points + eigendecomposition"),
         ("separable", "many directions", 200, 4, "pooled points + dense"),
+        ("separable", "noise levels", 300, 60, "noise levels + eigendecomposition"),
+        ("separable", "noise levels with gaps", 300, 8, "noise levels + gaps + eigendecomposition"),
         ("shared coupling", "complete", 300, 4, "Cholesky per output"),
         ("low-rank mixing", "complete", 300, 8, "low-rank mixing + dense"),
         ("factored", "gaps", 300, 4, "Woodbury"),
@@ -188,5 +236,5 @@ def test_random_problems(seed):
 def test_structure_is_found(kernel, data, n, d, expected):
     prior = opgp.GaussianProcess(KERNELS[kernel](d, False)[0])
     given = {"x": points(n), "y": normal(n, d), **DATA[data](n, d, False)}
-    data = opgp.Observations(**given, noise_covariance=opgp.Covariance(d))
+    data = opgp.Observations(**{"noise_covariance": opgp.Covariance(d), **given})
     assert prior.condition(data).report.solver == expected
