@@ -2,7 +2,11 @@
 
 With K_uu = L L* at the inducing points, W N W* = I and Φ = W A K_fu L⁻*, the data enter through
 G = Φ*Φ, c = Φ* W r and τ = tr(W A K_ff A* W*). The bound is the density of r under N + W⁻¹ΦΦ*W⁻*,
-less (τ - tr G)/2.
+less (τ - tr G)/2. It needs only the inner system I + G.
+
+For one term k ⊗ B on complete rows with noise w_i Σ, L and Φ are Kronecker products. The sums are
+then those of the scalar kernel, and the inner system is I + G ⊗ B̃ for a (d, d) matrix B̃. Any other
+problem is the case in which the second factors are the number 1.
 """
 
 from collections.abc import Iterator
@@ -16,29 +20,42 @@ from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_inputs, some, spread
 from .._utils.memory import require_memory, tile_size
-from ..linalg.factorization import Extent, outer
-from ..linalg.inverse import Report
+from ..linalg.decoupled import sole_separable
+from ..linalg.factorization import Extent, is_joint, outer
+from ..linalg.inverse import Inverse, Report
 from ..linalg.matrices import (
-    cholesky,
-    factor_logdet,
+    NotPositiveDefinite,
     half_solve,
     hermitian_product,
     identity,
     mm,
+    on_outputs,
+    on_points,
     on_rows,
     sandwich,
     squared_modulus,
 )
-from ..linalg.terms import Noise, Terms, total
+from ..linalg.system import System
+from ..linalg.terms import (
+    DenseTerm,
+    Noise,
+    SeparableTerm,
+    Term,
+    Terms,
+    flatten,
+    multiplied_out,
+    total,
+)
 from .base import Conditioning, Solver, gaussian_density, require_count
+from .choice import PerOutput
 from .deferred import deferred
-from .lazy import LazySystem
+from .lazy import LazySystem, padded_factor
 from .problem import Problem
 
 FIRST_COUNT = 256
 """The fewest points that are taken if no count is given."""
 _MISSED = 0.05  # of the noise: the variance that so many points may miss
-_VALUES = 2048  # inducing values, beyond which only a failed fit brings more
+_FEATURES = 2048  # beyond which only a failed fit brings more
 
 
 def spread_out(x: Tensor, count: int) -> Tensor:
@@ -62,27 +79,61 @@ class _Sums(NamedTuple):
     trace: Tensor
 
 
-def _sums(
-    lazy: LazySystem, whitened: Tensor, z: Tensor, factor: Tensor, known: _Sums | None
-) -> _Sums:
-    system, x, fixed = lazy.system, lazy.problem.x, factor.detach()
-    q, size, white = system.shape[1], len(factor), lazy.whitener[0]
-    step = max(2 * tile_size(x.device) // size, size) // max(q, system.grid[1]) + 1
-    points = system.point_of_row
-    readout = white if system.directions is None else mm(white, system.directions)
-    columns = (x[points].split(step), whitened.split(step))
+def _is_separable(system: System) -> bool:
+    """Whether scalar features serve. They cannot give each row's noise a gradient of its own."""
+    if system.directions is not None or system.observed is not None:
+        return False
+    by_row = len(system.noise) > 1 and (system.noise.requires_grad or system.levels is None)
+    return not by_row and sole_separable(system.terms) is not None
+
+
+@dataclass(frozen=True)
+class _Split:
+    """W A K = readout · first ⊗ white · coupling, with `first` the kernel as `dense` gives it."""
+
+    lazy: LazySystem
+    separable: bool
+
+    def dense(self, terms: Terms) -> Tensor:
+        if self.separable:
+            return terms[0].tensors[0][..., :, None, :, None]
+        return total(term.dense() for term in terms)
+
+    @property
+    def readout(self) -> Tensor:
+        """A matrix for each row, or one for all."""
+        white, directions = self.lazy.whitener[0], self.lazy.system.directions
+        if self.separable:
+            return (white[:, :1, :1] / white[0, 0, 0]).real.detach()
+        return white if directions is None else mm(white, directions)
+
+    def outputs(self, terms: Terms) -> tuple[Tensor, Tensor]:
+        """`white` and `coupling`."""
+        white = self.lazy.whitener[0]
+        if self.separable:
+            return white[0], multiplied_out(terms[0]).tensors[1]
+        return identity(1, white.real), identity(1, white.real)
+
+
+def _sums(split: _Split, whitened: Tensor, z: Tensor, factor: Tensor, known: _Sums | None) -> _Sums:
+    lazy, readout, fixed, size = split.lazy, split.readout, factor.detach(), len(factor)
+    x, points = lazy.problem.x, lazy.system.point_of_row
+    step = max(2 * tile_size(x.device) // size, size) // max(readout.shape[1:]) + 1
+    columns = (
+        x[points].split(step),
+        whitened.reshape(len(points), readout.shape[1], -1).split(step),
+    )
     readouts = [readout] * len(columns[0]) if len(readout) == 1 else readout.split(step)
     chunks = list(zip(points.split(step), *columns, readouts, strict=True))
 
     def features(at: Tensor, own: Tensor, a: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         """W A K_fu and the share of τ."""
-        cross = total(term.dense() for term in lazy.problem.terms(own, z, at)).flatten(2)
+        cross = split.dense(lazy.problem.terms(own, z, at)).flatten(2)
         alone = lazy.problem.terms(own[:, None], own[:, None], at[:, None], at[:, None])
-        blocks = total(term.dense()[:, 0, :, 0] for term in alone)
-        trace = (mm(a, blocks) * a.conj()).real.sum()
+        trace = (mm(a, split.dense(alone)[:, 0, :, 0]) * a.conj()).real.sum()
         return mm(a, cross).flatten(0, 1), trace
 
-    if known is None:
+    if known is None or len(known.gram) != size:
         with torch.no_grad():
             sums = 3 * [x.new_zeros(())]
             for at, own, y, a in chunks:
@@ -112,20 +163,29 @@ def _sums(
     return _Sums(sandwich(change, gram), mm(change, projection), trace)
 
 
+def _unwhiten(factor: Tensor, unmix: Tensor, values: Tensor, count: int) -> Tensor:
+    """L⁻* applied to vectors of the inner system, as values at `count` points."""
+    columns = half_solve(factor, on_outputs(unmix.mH, values).flatten(1), adjoint=True)
+    return columns.reshape(count, -1, values.shape[-1])
+
+
 @dataclass(frozen=True)
 class Variational(Conditioning):
-    """x holds the inducing points, and `inner` is the Cholesky factor of I + G."""
+    """x holds the inducing points, L is `factor` ⊗ `unmix`⁻¹, and `inner` inverts I + G ⊗ B̃."""
 
     points: Tensor
     factor: Tensor
-    inner: Tensor
+    unmix: Tensor
+    inner: Inverse
     sums: _Sums
     bound: Tensor
     summary: Report
 
     def detach(self) -> Self:
         plain = {name: t.detach() for name, t in vars(self).items() if isinstance(t, Tensor)}
-        return replace(self, **plain, sums=_Sums(*(part.detach() for part in self.sums)))  # type: ignore[arg-type]
+        inner = self.inner.attach(self.inner.system.detach())
+        sums = _Sums(*(part.detach() for part in self.sums))
+        return replace(self, **plain, inner=inner, sums=sums)  # type: ignore[arg-type]
 
     @property
     def report(self) -> Report:
@@ -135,30 +195,57 @@ class Variational(Conditioning):
     def x(self) -> Tensor:
         return self.points
 
+    def _whiten(self, values: Tensor) -> Tensor:
+        """L⁻¹ applied to values at the points, as vectors of the inner system."""
+        columns = half_solve(self.factor, values.reshape(len(self.factor), -1))
+        return on_outputs(self.unmix, columns.unflatten(1, (len(self.unmix), values.shape[-1])))
+
+    def _scalar(self, cross: Terms) -> SeparableTerm | None:
+        """`cross` as one separable term, if L is split in the same way."""
+        return sole_separable(cross) if len(self.factor) == len(self.points) else None
+
     def explain(self, cross: Terms, extent: Extent, variances: Tensor) -> Tensor:
-        columns = total(term.dense() for term in cross).flatten(2).flatten(0, 1).mH
-        known = half_solve(self.factor, columns)
-        sides = (s.mH.unflatten(0, variances.shape) for s in (known, half_solve(self.inner, known)))
-        seen, unsure = (outer(side, side, extent) for side in sides)
-        return seen - unsure
+        """X X* - X (I + G ⊗ B̃)⁻¹ X*, for X = cross · L⁻*."""
+        known: Term
+        if (term := self._scalar(cross)) is not None:
+            k, b = half_solve(self.factor, term.kernel.mH).mH, mm(term.coupling, self.unmix.mH)
+            known, block = SeparableTerm(k, b), "joint" if is_joint(extent) else extent
+            seen = outer(k[:, None], k[:, None], extent) * outer(b[None], b[None], block)
+        else:
+            columns = total(term.adjoint().dense() for term in cross).flatten(2)
+            known = DenseTerm(self._whiten(columns).unflatten(2, variances.shape)).adjoint()
+            seen = outer(side := known.dense().flatten(2), side, extent)
+        return seen - self.inner.explain((known,), extent)
 
     def explain_cost(self, cross: Terms) -> int:
-        return 3 * len(self.factor) * cross[0].shape[1]
+        width = 1 if self._scalar(cross) else len(self.unmix) * cross[0].shape[1]
+        return 4 * len(self.factor) * width + self.inner.factorization.explain_cost(cross)
 
     def simulate(self, values: Tensor, noise: Noise, skip: int = 0) -> Tensor:
-        values = self.with_noise_kernels(values, noise, skip)
+        system = self.inner.system
+        summary = self._whiten(self.with_noise_kernels(values, noise, skip))
         # The summary has the jitter as noise.
-        deviations = (
-            self.summary.jitter * squared_modulus(self.factor).sum(1, keepdim=True)
-        ).sqrt()
-        summary = values.flatten(0, 1) + deviations * noise(len(deviations))
-        unsure = half_solve(self.inner, noise(len(self.inner)), adjoint=True)
-        weights = half_solve(self.factor, half_solve(self.factor, summary) - unsure, adjoint=True)
-        return weights.unflatten(0, values.shape[:2])
+        deviations = (self.summary.jitter * squared_modulus(self.factor).sum(1)).sqrt()
+        padding = on_points(half_solve(self.factor, deviations.diag()), noise(*system.shape))
+        unsure = self.inner.solve(system.simulate(system.terms[0].draw(noise), noise))
+        return _unwhiten(self.factor, self.unmix, summary + padding - unsure, len(values))
+
+
+def _invert(gram: Tensor, coupling: Tensor) -> Inverse:
+    """I + gram ⊗ coupling. The gram is graded, and only Cholesky keeps its small entries."""
+    system = System((SeparableTerm(gram, coupling),), identity(len(coupling), gram.real)[None])
+    rounding = torch.finfo(gram.dtype).eps * (gram.trace() * coupling.trace()).real
+    inverse = Inverse.of(system, PerOutput() if rounding > 1e-6 else None)
+    if inverse.report.jitter:  # it would shrink the variances
+        raise NotPositiveDefinite("The noise is too small for inducing points at this precision.")
+    return inverse
 
 
 class Inducing(Solver):
     """The collapsed variational bound of Titsias (2009): time linear in n, and memory O(M²).
+
+    One separable term on complete rows, with shared noise or a fixed level for each row, costs
+    about as much as one output.
 
     It needs noise on every value. `fit` raises a `ValueError` if the points are too few.
 
@@ -183,15 +270,21 @@ class Inducing(Solver):
         count = f"<{len(self.points)} given>" if isinstance(self.points, Tensor) else self.points
         return "Inducing()" if count is None else f"Inducing(points={count})"
 
-    def _count(self, problem: Problem) -> int:
+    @torch.enable_grad()  # to see which noise needs a gradient
+    def _width(self, problem: Problem) -> int:
+        """How many features each point brings."""
+        return 1 if _is_separable(LazySystem(problem, self).system) else problem.data.d
+
+    def _count(self, problem: Problem, width: int) -> int:
         """Of the points, or the least if that is open. Raises `MemoryError` if they cannot fit."""
         x, points = problem.x, self.points
         count = len(points) if isinstance(points, Tensor) else min(points or FIRST_COUNT, len(x))
-        size = count * problem.data.d
+        d = problem.data.d
+        numbers = 12 * ((count * width) ** 2 + count * d + d**2)
         require_memory(
-            12 * size**2 * x.element_size() * (1 + problem.data.dtype.is_complex),
+            numbers * x.element_size() * (1 + problem.data.dtype.is_complex),
             x.device,
-            f"solver={self}, with {size:,} inducing values,",
+            f"solver={self}, with {count * d:,} inducing values,",
             "Use fewer points.",
         )
         return count
@@ -199,16 +292,17 @@ class Inducing(Solver):
     @torch.no_grad()
     def enough(self, problem: Problem) -> int:
         """The count, doubled from 256, at which little of the variance is missed in a sample."""
-        count, data = self._count(problem), problem.data
+        width, data = self._width(problem), problem.data
+        count = self._count(problem, width)
         sample = replace(problem, data=data.take(some(data.layout.rows, 1000)))
-        while count < len(problem.x) and 2 * count * data.d <= _VALUES:
+        while count < len(problem.x) and 2 * count * width <= _FEATURES:
             if self._summarise(sample, spread_out(problem.x, count), None)[1] <= _MISSED:
                 break
             count *= 2
         return min(count, len(problem.x))
 
     def _points(self, problem: Problem) -> Tensor:
-        x, points, count = problem.x, self.points, self._count(problem)
+        x, points, count = problem.x, self.points, self._count(problem, self._width(problem))
         if not isinstance(points, Tensor):
             return spread_out(x, self.enough(problem) if points is None else count)
         if points.shape[1] != x.shape[1] and not problem.kernel.ragged:
@@ -217,12 +311,14 @@ class Inducing(Solver):
             )
         return points.to(x).clone()
 
-    def _flops(self, problem: Problem, count: int) -> float:
-        size = problem.data.d * count
-        return problem.data.y.numel() * size * (4.0 * size + 1000) + 20.0 * size**3
+    def _flops(self, problem: Problem, count: int, width: int) -> float:
+        size, shared = count * width, problem.data.d // width  # outputs that share a feature
+        each = size * ((4.0 * size + 1000) / shared + 6) + 6 * shared
+        return problem.data.y.numel() * each + 20.0 * (size**3 + shared**3)
 
     def cost(self, problem: Problem) -> float:
-        return self._flops(problem, self._count(problem))
+        width = self._width(problem)
+        return self._flops(problem, self._count(problem, width), width)
 
     def log_prob(self, problem: Problem) -> Tensor:
         return self.condition(problem.frozen()).bound
@@ -237,22 +333,26 @@ class Inducing(Solver):
     ) -> tuple[Variational, float]:
         """With the variance that the points z miss, as a share of the noise."""
         lazy = LazySystem(problem, self)
-        (factor, jitter), (white, logdet) = lazy.factor_at(z), lazy.whitener
-        whitened = on_rows(white, lazy.residual)
-        sums = _sums(lazy, whitened, z, factor, known)
-        inner = cholesky(sums.gram + identity(len(factor), sums.gram))
-        explained = half_solve(inner, sums.projection)
-        quadratic = squared_modulus(whitened).sum() - squared_modulus(explained).sum()
-        lost, size = sums.trace - sums.gram.trace().real, lazy.system.size
-        exponent = quadratic + logdet + factor_logdet(inner) + lost
+        split, terms = _Split(lazy, _is_separable(lazy.system)), problem.terms(z, z)
+        factor, jitter = padded_factor(flatten(split.dense(terms)))
+        white, coupling = split.outputs(terms)
+        unmix = half_solve(padded_factor(coupling, 0)[0], identity(len(coupling), coupling))
+        mixing = mm(white, mm(coupling, unmix.mH))  # the second factor of Φ
+        whitened = on_rows(lazy.whitener[0], lazy.residual)
+        sums = _sums(split, whitened, z, factor, known)
+        inner = _invert(sums.gram, mm(mixing.mH, mixing))
+        projection = on_outputs(mixing.mH, sums.projection[..., None])
+        explained, logdet = inner.quadratic_logdet(projection)
+        kept = sums.gram.trace().real * squared_modulus(mixing).sum()
+        lost, size = sums.trace * sandwich(white, coupling).trace().real - kept, lazy.system.size
+        exponent = squared_modulus(whitened).sum() - explained[0] + lazy.whitener[1] + logdet + lost
         bound = gaussian_density(exponent, size, lazy.residual.is_complex())
-        weights = half_solve(factor, half_solve(inner, explained, adjoint=True), adjoint=True)
+        weights = _unwhiten(factor, unmix, inner.solve(projection), len(z))
         missed = max(lost.item(), 0) / size
         reason = (
-            f"solver={self} was asked for. The variance that its {len(factor):,} inducing values "
-            f"miss is {missed:.2g} of the noise, on average"
+            f"solver={self} was asked for. The variance that its {inner.system.size:,} inducing "
+            f"values miss is {missed:.2g} of the noise, on average"
         )
-        flops = self._flops(problem, len(z))
+        flops = self._flops(problem, len(z), len(factor) // len(z))
         report = Report("inducing points", reason, flops, jitter, is_bound=True)
-        weights = weights.unflatten(0, (len(z), -1))
-        return Variational(problem, weights, z, factor, inner, sums, bound, report), missed
+        return Variational(problem, weights, z, factor, unmix, inner, sums, bound, report), missed

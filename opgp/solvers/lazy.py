@@ -9,7 +9,7 @@ from torch import Tensor
 from ..linalg.factorization import whitener
 from ..linalg.matrices import NotPositiveDefinite, cholesky, diagonal, jitters
 from ..linalg.system import System
-from ..linalg.terms import flatten, tensors_of, total
+from ..linalg.terms import tensors_of
 from .base import Solver
 from .deferred import leaves_of
 from .problem import Problem
@@ -53,16 +53,15 @@ class LazySystem:
         own = [raw for kernel in kernels for raw in kernel.parameters()]
         return leaves_of([*own, *tensors_of(problem.terms(x, x))])
 
-    def factor_at(self, points: Tensor) -> tuple[Tensor, float]:
-        """The Cholesky factor of the Gram matrix of those points, and the jitter it took."""
-        return padded_factor(flatten(total(t.dense() for t in self.problem.terms(points, points))))
 
+def padded_factor(gram: Tensor, first: int = 2) -> tuple[Tensor, float]:
+    """The Cholesky factor and the jitter it took, tried from the `first` of `jitters` on.
 
-def padded_factor(gram: Tensor) -> tuple[Tensor, float]:
-    """Jitter here is noise on the summary, which leaves a bound a bound."""
+    Jitter here is noise on the summary, which leaves a bound a bound.
+    """
     variances = diagonal(gram).real
     variances = variances.where(variances != 0, 1)
-    for jitter in jitters(gram.dtype)[2:]:
+    for jitter in jitters(gram.dtype)[first:]:
         try:
             return cholesky(gram + torch.diag(jitter * variances)), jitter
         except NotPositiveDefinite:

@@ -17,8 +17,8 @@ from opgp.solvers import (
     whitened,
 )
 from tests.catalogue import DATA, KERNELS, normal, points, problem, separable
-from tests.reference import assert_close, assert_draws, assert_same_gradients
-from tests.solvers.test_exactness import COMPLEX
+from tests.reference import assert_close, assert_draws, assert_same_gradients, kron
+from tests.solvers.test_exactness import BY_ROW, COMPLEX
 
 CASES = pytest.mark.parametrize(
     ("kernel", "data"),
@@ -115,13 +115,18 @@ def test_failure_to_converge_raises():
         case.prior.log_prob(case.data, solver=Iterative(tolerance=1e-19))
 
 
-def titsias(dense, z):
-    """The bound and the prediction, from their definitions."""
+def titsias(dense, z, scalar=False):
+    """The bound and the prediction, from their definitions.
+
+    With `scalar` the kernel is k ⊗ B, and the weights of the points come from k, so B may be
+    singular.
+    """
     whole = dense.a @ dense.gram(dense.x, dense.x).to(dense.dtype) @ dense.a.mH
-    noise, inner = dense.covariance - whole, dense.gram(z, z).to(dense.dtype)
-    inner = inner + 1e-10 * inner.diagonal().diag()
-    cross = dense.a @ dense.gram(dense.x, z).to(dense.dtype)
-    low = cross @ torch.linalg.solve(inner, cross.mH)
+    noise, step = dense.covariance - whole, dense.d if scalar else 1
+    inner, right = (dense.gram(z, x).to(dense.dtype)[::step, ::step] for x in (z, dense.x))
+    weights = torch.linalg.solve(inner + 1e-10 * inner.diagonal().diag(), right)
+    weights = kron(weights, torch.eye(step)) @ dense.a.mH
+    low = dense.a @ dense.gram(dense.x, z).to(dense.dtype) @ weights
     covariance, r = low + noise, dense.residual
     exponent = (
         r.conj() @ torch.linalg.solve(covariance, r)
@@ -133,7 +138,7 @@ def titsias(dense, z):
     )
 
     def predict(x):
-        link = dense.gram(x, z).to(dense.dtype) @ torch.linalg.solve(inner, cross.mH)
+        link = dense.gram(x, z).to(dense.dtype) @ weights
         gain, shape = torch.linalg.solve(covariance, link.mH).mH, (len(x), dense.d)
         return dense.mean(x) + (gain @ r).view(shape), (dense.gram(x, x) - gain @ link.mH).view(
             2 * shape
@@ -150,7 +155,7 @@ def test_the_collapsed_bound(kernel, data, complex):
         data,
         n=16,
         complex=complex,
-        inputs=kernel == "separable" and data != "noise by row" and data != "diagonal noise",
+        inputs=kernel == "separable" and data not in BY_ROW,
     )
     z = points(3).requires_grad_()
     singular = "factored" in kernel or "rank" in kernel  # the reference then loses digits
@@ -161,6 +166,43 @@ def test_the_collapsed_bound(kernel, data, complex):
     if not singular:
         assert_same_gradients(density, bound, [z, *case.leaves], 1e-6)
         check_prediction(case, Inducing(z), predict, 1e-7)
+
+
+@COMPLEX
+@pytest.mark.parametrize("data", ["complete", "noise levels", "replicates"])
+@pytest.mark.parametrize("kernel", ["separable", "rank one", "complex base", "composed"])
+def test_one_separable_term_takes_scalar_features(kernel, data, complex):
+    case, z, x = problem(kernel, data, n=16, complex=complex), points(4).requires_grad_(), points(3)
+    bound, predict = titsias(case.dense, z, scalar=True)
+    density = case.prior.log_prob(case.data, solver=Inducing(z))
+    assert_close(density, bound)
+    assert_same_gradients(density, bound, [z, *case.leaves], 1e-6)
+    check_prediction(case, Inducing(z), predict, 1e-7)
+    with torch.no_grad():
+        posterior = case.prior.condition(case.data, solver=Inducing(z))
+        assert posterior.conditioning().inner.system.shape == (4, 3)
+        assert_draws(posterior.sample_paths(3000, anchors=x)(x), *predict(x))
+        pairs = torch.stack([predict(pair)[1] for pair in (x[:2], x[1:])])
+        assert_close(posterior.predict(torch.stack([x[:2], x[1:]])).covariance, pairs, 1e-7)
+
+
+@COMPLEX
+def test_inducing_gives_each_row_the_gradient_of_its_noise(complex):
+    case, z = problem("separable", "noise levels", n=9, complex=complex, inputs=True), points(3)
+    case.leaves[-1].register_hook(lambda gradient: (gradient + gradient.mH) / 2)
+    bound, predict = titsias(case.dense, z)
+    density = case.prior.log_prob(case.data, solver=Inducing(z))
+    assert_same_gradients(density, bound, case.leaves, 1e-6)
+    check_prediction(case, Inducing(z), predict, 1e-7)
+
+
+def test_the_estimates_of_inducing_follow_the_structure():
+    def cost(d, data):
+        case = problem("separable", data, n=300, d=d)
+        return Inducing(100).cost(case.prior.problem(case.data))
+
+    assert cost(3, "complete") == cost(3, "noise levels") < 1.1 * cost(1, "complete")
+    assert cost(3, "gaps") > 8 * cost(1, "complete")
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
