@@ -26,6 +26,7 @@ class Problem:
     terms: int = 1
     device: str = "cpu"
     full_noise: bool = False  # whether the peer learns a full noise covariance too
+    spread: float = 0.0  # of the logarithm of each row's noise level, in `known` and `dense_step`
 
     def _random(self, seed, *shape, kind=torch.rand):
         generator = torch.Generator().manual_seed(seed)
@@ -55,6 +56,14 @@ class Problem:
 
     def noise(self):
         return 0.05 + 0.1 * self._random(5, self.d)
+
+    def levels(self):
+        return (self.spread * self._random(6, self.n, kind=torch.randn)).exp()
+
+    def known(self):
+        """The data with their noise given, not learned."""
+        noise = self.levels().outer(self.noise())
+        return opgp.Observations(self.points(), self.targets(), noise=noise)
 
     def ours(self):
         def covariance(matrix):
@@ -117,7 +126,8 @@ class Problem:
                 k[rows][:, rows] * self.coupling(t)[outputs][:, outputs]
                 for t, k in enumerate(grams)
             )
-            systems, total = [(sum(parts) + self.noise()[outputs].diag(), y[rows, outputs])], 0
+            noise = self.levels()[rows] * self.noise()[outputs]
+            systems, total = [(sum(parts) + noise.diag(), y[rows, outputs])], 0
         else:
             scales, rotation, unit = self._whitened()
             systems = (
@@ -135,7 +145,7 @@ class Problem:
     def _whitened(self):
         whiten = self.noise().rsqrt()
         scales, vectors = torch.linalg.eigh(whiten[:, None] * self.coupling(0) * whiten)
-        return scales, whiten[:, None] * vectors, torch.eye(self.n).to(scales)
+        return scales, whiten[:, None] * vectors, self.levels().diag()
 
     @torch.no_grad()
     def dense_prediction(self, count):

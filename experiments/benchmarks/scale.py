@@ -20,7 +20,7 @@ from opgp.solvers.workers import Workers
 from ..figures import panels, save
 from .harness import arguments, measure, relative_error, show
 from .problems import Problem
-from .steps import compare, loop_step, process_step
+from .steps import compare, compare_problems, loop_step, process_step
 
 
 class Series(Problem):
@@ -164,6 +164,14 @@ def trade_off(out):
     save(axes, out / "approximations.png")
 
 
+def inducing_outputs(only):
+    """The errors are those of the bound itself. At the larger size there is no dense answer."""
+    for n in 20_000, 2000:
+        if only in (title := f"inducing, 256 points, one separable term, n={n}"):
+            problems = {"one output": Problem(n, 1), "3 outputs": Problem(n, 3)}
+            compare_problems(title, problems, Inducing(256), dense=n <= 2000)
+
+
 def cube(n, d, device):
     x = torch.rand(n, 4, device=device)
     base = MaternKernel().to(x)
@@ -214,6 +222,7 @@ def main():
     options = arguments(__doc__)
     if options.device == "cpu":
         series(options.only)
+        inducing_outputs(options.only)
         if options.only in "approximations":
             trade_off(Path("results"))
     matrix_free(options.only, options.device)

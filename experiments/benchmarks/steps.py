@@ -25,6 +25,7 @@ STEPS = {
     "other: complete, n=3100, d=5": {"n": 3100, "d": 5},
     "other: 20% missing, n=270, d=13": {"n": 270, "d": 13, "missing": 0.2},
 }
+STEP_ERRORS = "density error", "gradient error"
 GPU_STEPS = {
     "complete, n=10000, d=2": {"n": 10_000, "d": 2},
     "complete, n=10000, d=16": {"n": 10_000, "d": 16},
@@ -50,13 +51,14 @@ def loop_step(problem, ours, exact=True):
     return step
 
 
-def process_step(problem):
+def process_step(problem, solver=None, known_noise=False):
     model = problem.ours()
     prior, data, lengthscale = model.prior, model.process.data, next(model.kernel.parameters())
+    data = problem.known() if known_noise else data
 
     def step():
         model.zero_grad()
-        density = prior.log_prob(data)
+        density = prior.log_prob(data, solver=solver)
         density.backward()
         return density.item(), lengthscale.grad.cpu()
 
@@ -84,6 +86,16 @@ def compare(title, contenders, truth, names):
     show(title, rows)
 
 
+def compare_problems(title, problems, *options, dense=True):
+    """One step on each problem, with errors against its own dense answer."""
+    rows = {}
+    for label, problem in problems.items():
+        measured = measure(process_step, problem, *options)
+        errors = map(relative_error, measured.result, problem.dense_step() if dense else ())
+        rows[label] = measured, dict(zip(STEP_ERRORS, errors, strict=False))
+    show(title, rows)
+
+
 def main():
     options = arguments(__doc__)
     for name, sizes in (STEPS if options.device == "cpu" else STEPS | GPU_STEPS).items():
@@ -100,9 +112,12 @@ def main():
         else:
             full = replace(problem, full_noise=True)
             contenders["GPyTorch, full noise"] = (loop_step, full, False)
-        compare(
-            f"Step, {name}", contenders, problem.dense_step(), ["density error", "gradient error"]
-        )
+        compare(f"Step, {name}", contenders, problem.dense_step(), STEP_ERRORS)
+    for n, d, missing in (1000, 8, 0), (400, 6, 0.1):
+        if options.only in (title := f"step, noise levels, n={n}, d={d}, {missing:.0%} missing"):
+            constant = Problem(n, d, missing, device=options.device)
+            problems = {"constant": constant, "a level for each row": replace(constant, spread=1.0)}
+            compare_problems(title, problems, None, True)
     for n, d, count in [(1000, 8, 500), (340, 3, 1700)]:
         if options.only in (title := f"predict {count} points from n={n}, d={d}"):
             problem = Problem(n, d, device=options.device)
