@@ -13,14 +13,14 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 
 import opgp
 from opgp.solvers import Dense, Inducing, Iterative
+from opgp.solvers.lazy import LazySystem
 from opgp.solvers.products import Gram
-from opgp.solvers.rows import Rows
 from opgp.solvers.workers import Workers
 
 from ..figures import panels, save
 from .harness import arguments, measure, relative_error, show
 from .problems import Problem
-from .steps import compare, loop_step, process_step
+from .steps import compare, compare_problems, loop_step, process_step
 
 
 class Series(Problem):
@@ -164,6 +164,14 @@ def trade_off(out):
     save(axes, out / "approximations.png")
 
 
+def inducing_outputs(only):
+    """The errors are those of the bound itself. At the larger size there is no dense answer."""
+    for n in 20_000, 2000:
+        if only in (title := f"inducing, 256 points, one separable term, n={n}"):
+            problems = {"one output": Problem(n, 1), "3 outputs": Problem(n, 3)}
+            compare_problems(title, problems, Inducing(256), dense=n <= 2000)
+
+
 def cube(n, d, device):
     x = torch.rand(n, 4, device=device)
     base = MaternKernel().to(x)
@@ -178,7 +186,7 @@ def product(n, way, device):
     prior, data = cube(n, 1, device)
     vectors, x, base = torch.randn(n, 16, device=device), data.x, prior.kernel.base_kernel
     if way == "opgp":
-        gram = Gram(Rows(prior.problem(data), Iterative()), Workers(False))
+        gram = Gram(LazySystem(prior.problem(data), Iterative()), Workers(False))
         return lambda: (gram.matmul(vectors[:, None])[:, 0] / prior.kernel.coupling.matrix).cpu()
     if way == "KeOps":
         peer = gpytorch.kernels.keops.MaternKernel().to(x).requires_grad_(False)
@@ -214,6 +222,7 @@ def main():
     options = arguments(__doc__)
     if options.device == "cpu":
         series(options.only)
+        inducing_outputs(options.only)
         if options.only in "approximations":
             trade_off(Path("results"))
     matrix_free(options.only, options.device)
