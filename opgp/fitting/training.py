@@ -31,7 +31,7 @@ from .optimise import Outcome, optimise
 from .parameters import Parameters, Positive
 
 _SCAN_FLOPS = 1e8
-_MANY = 3000  # points
+_MANY = 3000  # rows
 _MOST_INDUCING = 8192  # inducing values that are taken unasked
 _EXACT_VALUES = 3000  # at most, in the subset that starts an approximate fit
 
@@ -65,12 +65,9 @@ class Training:
         own = (raw for part in parts if isinstance(part, OperatorKernel) for raw in part.scanned())
         unset += [raw for raw in own if is_untouched(raw)]
         kernel.eval()  # dropout or batch statistics would make the density no function
-        if len(x) > _MANY:  # refuses before the starts, which may take seconds
-            plain = GaussianProcess(kernel.to(x), complex=self.complex)
-            noisy = data.replace(sources=(*data.sources, NoiseSource(noise))) if noise else data
-            as_solver(self.solver).cost(plain.problem(noisy))
+        plain = data.directions is None and not any(isinstance(part, Warped) for part in parts)
         with torch.no_grad():
-            if data.directions is None and not any(isinstance(part, Warped) for part in parts):
+            if plain and self._may_fit(kernel.to(x), data, noise):  # this may take seconds
                 residuals = data.values - self.mean.at(data.x, data.d)
                 for part in kernel.to(x).modules():
                     start_periods(part, data.x, residuals)
@@ -98,6 +95,16 @@ class Training:
             lengths = [p for p in parameters.positives if any(p.raw is raw for raw in unset)]
             self._scan(parameters, lengths, free_noise)
         return parameters
+
+    def _may_fit(self, kernel: OperatorKernel, data: Observations, noise: Coupling | None) -> bool:
+        """Whether memory may suffice, judged before any parameter is started."""
+        noisy = data.replace(sources=(*data.sources, NoiseSource(noise))) if noise else data
+        try:
+            if len(data) > _MANY:
+                as_solver(self.solver).cost(GaussianProcess(kernel).problem(noisy))
+        except MemoryError:
+            return False
+        return True
 
     @staticmethod
     def cost(model: ExactModel) -> float:
