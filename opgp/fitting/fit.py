@@ -77,6 +77,23 @@ def fit(
         solver: None for the cheapest exact one.
         dtype: the precision of the computation.
         max_steps: the most densities with gradients spent on one candidate.
+
+    Returns:
+        The trained `ExactModel`, in eval mode. Its `search` says what was compared.
+
+    Raises:
+        ValueError: if the shapes disagree, x is not finite, an output is never observed, the data
+            are past a limit, values that are to be interpolated contradict one another, or the
+            inducing points are too few.
+        TypeError: if x or y is not numeric.
+        MemoryError: if the solver cannot fit in memory. The message names others that would.
+
+    Examples:
+        >>> import numpy as np, opgp
+        >>> x = np.linspace(0, 6, 30)
+        >>> y = np.column_stack([np.sin(x), np.cos(x)]) + 0.01 * np.cos(1000 * x)[:, None]
+        >>> opgp.fit(x, y).predict([1.0]).mean.numpy().round(1)
+        array([[0.8, 0.5]])
     """
     if dtype not in (torch.float32, torch.float64):
         raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype}.")

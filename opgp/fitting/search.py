@@ -26,7 +26,13 @@ _SMOOTHNESS = {"Matérn-1/2": 0.5, "Matérn-3/2": 1.5, "Matérn-5/2": 2.5, "RBF"
 
 
 class Trial(NamedTuple):
-    """A candidate's log evidence on the rows compared, less one for each parameter."""
+    """One candidate kernel.
+
+    Attributes:
+        name: describes the kernel.
+        score: its log evidence on the rows compared, less one for each parameter.
+        steps: the densities with gradients that it took.
+    """
 
     name: str
     score: float
@@ -35,7 +41,15 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """What `fit` did."""
+    """What `fit` did. Printing it gives a table of the candidates.
+
+    Attributes:
+        trials: the candidates, in the order in which they were tried.
+        chosen: the name of the one that was kept.
+        rows: the number of rows on which they were compared.
+        steps: the densities with gradients, in all.
+        converged: whether the chosen one converged within `max_steps`.
+    """
 
     trials: tuple[Trial, ...]
     chosen: str

@@ -72,6 +72,20 @@ class ExactModel(gpytorch.models.ExactGP):
     Attributes:
         search: for a model from `fit`, what was tried and whether it converged.
         schema: the columns of the tables that it was fitted to.
+
+    Raises:
+        TypeError: if `data` are not `Observations`, or the likelihood does not go with them.
+        ValueError: if there are no rows or too many outputs, or the transform does not apply.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import MaternKernel
+        >>> data = opgp.Observations(torch.rand(20, 3), torch.randn(20, 2))
+        >>> kernel = opgp.kernels.Separable(MaternKernel(), opgp.Covariance(2))
+        >>> model = opgp.ExactModel(data, kernel)
+        >>> model.log_prob().backward()
+        >>> model.predict(torch.rand(5, 3)).variance.shape
+        torch.Size([5, 2])
     """
 
     def __init__(
@@ -165,6 +179,7 @@ class ExactModel(gpytorch.models.ExactGP):
 
     @property
     def prior(self) -> GaussianProcess:
+        """The prior `GaussianProcess`, which shares the model's parameters."""
         return self._prior_and_posterior()[0]
 
     @property
@@ -180,7 +195,11 @@ class ExactModel(gpytorch.models.ExactGP):
         return report
 
     def log_prob(self) -> Tensor:
-        """The log marginal likelihood of y, in total and in the units of y."""
+        """The log marginal likelihood of y, in total and in the units of y.
+
+        Returns:
+            A scalar, differentiable in the parameters.
+        """
         assert self.process.data is not None
         return self._density(self.process.data)
 
@@ -213,16 +232,26 @@ class ExactModel(gpytorch.models.ExactGP):
     ) -> Prediction:
         """The law of the outputs at x, in the units of y.
 
-        Args:
-            noisy: predicts new observations, by adding the learned noise. By default it is set if
-                known noise is given here.
-            noise: known variances at the new points.
-            noise_covariance: a known covariance on H, (d, d) or (m, d, d). Not under a transform.
-            directions: (m, d) or (m, q, d), to predict <a, f(x)>.
-            at: for outputs that are functions, the positions at which to evaluate them.
-
         For a model fresh from `fit`, results carry gradients to x alone, so they convert to NumPy
         as they are. After `model.train()`, or through `model.process`, they reach the parameters.
+
+        Args:
+            x: m points, (m,) or (m, p), or batches of them, (..., m, p). It may be a table.
+            noisy: predicts new observations, by adding the learned noise.
+                By default it is set if known noise is given here. The known noise of the
+                data is never reused.
+            noise: known variances to add: a number, (d,), (m,) or (m, d).
+            noise_covariance: a known covariance on H to add, (d, d) or (m, d, d).
+                It is refused under a transform.
+            directions: vectors a, (m, d) or (m, q, d), to predict <a, f(x)> in place of f(x).
+            at: for outputs that are functions, the positions at which to evaluate them, (q,).
+
+        Returns:
+            A `Prediction` of (m, d) values; with `directions` or `at`, of (m,) or (m, q).
+
+        Raises:
+            ValueError: if x is not finite or has other columns than the data, if a shape does not
+                match, or if `noisy` is true and the observations have different noise modules.
         """
         points, _, noise, directions = self.schema.arrays(x, None, noise, directions)
         result = self._predict(points, noisy, noise, noise_covariance, directions, at)
@@ -264,6 +293,12 @@ class ExactModel(gpytorch.models.ExactGP):
 
         Unlike `predict(x, noisy=True)`, which is about new rows, it also uses what the rest of a
         row reveals about the noise that the row shares.
+
+        Returns:
+            A `Prediction` with the shape of y.
+
+        Raises:
+            ValueError: if the data have directions, or are a long table.
         """
         assert self.process.data is not None
         prediction = fill_gaps(self._predictor, self.prior.problem(self.process.data))
@@ -274,6 +309,15 @@ class ExactModel(gpytorch.models.ExactGP):
         """Each row of y, or each single value, predicted from all the others, noise included.
 
         It takes one factorization and keeps the hyperparameters. Gaps of y are NaN in the result.
+
+        Args:
+            by: "point" leaves out whole rows, and "entry" single values.
+
+        Returns:
+            A `Prediction` with the shape of y. It has no joint covariance and no draws.
+
+        Raises:
+            ValueError: if the solver is not exact.
         """
         prediction = leave_one_out(exactly(self.process.conditioning(), "loo"), by)
         return self._of_table(prediction)
@@ -285,7 +329,15 @@ class ExactModel(gpytorch.models.ExactGP):
         return result
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes the data and the hyperparameters to one file, for `opgp.load`."""
+        """Writes the data and the hyperparameters to one file, for `opgp.load`.
+
+        Args:
+            path: the file. An old one is replaced only once the new one is whole.
+
+        Raises:
+            TypeError: if the model holds something that cannot be saved, such as your own solver.
+            ValueError: if the file would not load.
+        """
         save(self, path)
 
     def update(
@@ -296,7 +348,23 @@ class ExactModel(gpytorch.models.ExactGP):
         noise: ArrayLike | None = None,
         directions: ArrayLike | None = None,
     ) -> "ExactModel":
-        """A new model with these observations too, and a copy of the same hyperparameters."""
+        """A new model with these observations too, and a copy of the same hyperparameters.
+
+        A few rows reuse this model's factorization.
+
+        Args:
+            x: k points, (k,) or (k, p), or a table; or `Observations` in place of all four.
+            y: their values, (k, d) or (k,), with NaN for gaps.
+            noise: their known variances. They are needed if the model's data came with some.
+            directions: as for `Observations`.
+
+        Returns:
+            The new model. This one stays as it is.
+
+        Raises:
+            ValueError: if the columns or outputs differ from the model's, or `noise` is missing.
+            MemoryError: if the larger model could not be solved in memory.
+        """
         model = independent_copy(self)
         rows = self.schema.labels(y if self.schema.inputs is None else x).rows
         if not isinstance(x, Observations):
@@ -338,7 +406,14 @@ class ExactModel(gpytorch.models.ExactGP):
     # What GPyTorch calls
 
     def forward(self, x: Tensor) -> MultivariateNormal:
-        """The prior law of the training targets, with their known noise but not the learned."""
+        """The prior law of the training targets, with their known noise but not the learned.
+
+        Args:
+            x: the training inputs, (n, p).
+
+        Returns:
+            A normal law of y, for GPyTorch's marginal likelihood.
+        """
         data = self._modelled if x is self.data.x else self._modelled.map(lambda t: t)
         if x is not self.data.x:
             data.x = x
@@ -356,7 +431,14 @@ class ExactModel(gpytorch.models.ExactGP):
         return VectorTargets(mean, covariance)
 
     def __call__(self, x: ArrayLike) -> MultivariateNormal:
-        """In training mode `forward`; in eval mode `predict(x).distribution`."""
+        """In training mode `forward`; in eval mode `predict(x).distribution`.
+
+        Args:
+            x: points, (m, p). In training mode they must be the training inputs.
+
+        Returns:
+            A `MultivariateNormal`, or for several outputs a `MultitaskMultivariateNormal`.
+        """
         if self.training:
             x = self.prior.kernel.encode(x).to(self.data.x)
             if x.shape != self.data.x.shape or not torch.allclose(
@@ -373,7 +455,12 @@ class ExactModel(gpytorch.models.ExactGP):
         return law
 
     def mark_fitted(self, search: Any, originals: list[nn.Module]) -> None:
-        """Marks the end of a `fit`, which trained copies of the noise modules `originals`."""
+        """Marks the end of a `fit`: eval mode, and predictions without gradients to parameters.
+
+        Args:
+            search: what the fit did.
+            originals: the noise modules of which it trained copies, for `update` to recognise.
+        """
         self.eval()
         self.search, self._originals, self.detached = search, tuple(originals), True
 
@@ -384,7 +471,16 @@ class ExactModel(gpytorch.models.ExactGP):
     def set_train_data(
         self, inputs: ArrayLike | None = None, targets: ArrayLike | None = None, strict: bool = True
     ) -> None:
-        """Replaces x, y or both. Directions and known noise stay, so must still fit."""
+        """Replaces x, y or both. Directions and known noise stay, so must still fit.
+
+        Args:
+            inputs: the new x, (n, p), or None to keep it.
+            targets: the new y, or None to keep it.
+            strict: whether their shapes must stay the same.
+
+        Raises:
+            ValueError: if a shape does not fit.
+        """
         old = self.data
         x = old.x if inputs is None else inputs[0] if isinstance(inputs, tuple) else inputs
         covariance = old.noise_covariance
@@ -404,7 +500,14 @@ class ExactModel(gpytorch.models.ExactGP):
         return self.update(inputs, targets, **kwargs)
 
     def transform_inputs(self, X: Tensor) -> Tensor:
-        """X itself. BoTorch's `fit_gpytorch_mll` asks every model for this."""
+        """X itself. BoTorch's `fit_gpytorch_mll` asks every model for this.
+
+        Args:
+            X: points of any shape.
+
+        Returns:
+            X.
+        """
         return X
 
     def _apply(self, fn: Any) -> "ExactModel":

@@ -48,6 +48,14 @@ class GaussianProcess(gpytorch.Module):
         complex: makes it circular complex even though the kernel is real.
 
     It computes at the highest precision among the data and the parameters.
+
+    Examples:
+        >>> import opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> prior = opgp.GaussianProcess(opgp.kernels.Separable(RBFKernel(), [[1, 0.5], [0.5, 1]]))
+        >>> posterior = prior.condition(opgp.Observations([0.0], [[2.0, None]]))
+        >>> posterior.predict([0.0]).mean.detach().numpy().round(3)
+        array([[2., 1.]])
     """
 
     def __init__(self, kernel: Kernel, *, mean: MeanLike = None, complex: bool = False) -> None:
@@ -74,9 +82,19 @@ class GaussianProcess(gpytorch.Module):
         return self._cache["data"]
 
     def condition(self, data: Observations, *, solver: Solver | None = None) -> "GaussianProcess":
-        """The posterior: a new process that shares this one's parameters.
+        """The posterior. Conditioning in steps equals conditioning at once.
 
-        Conditioning in steps equals conditioning at once. `solver` defaults to this process's.
+        Args:
+            data: the observations.
+            solver: by default this process's, or else the cheapest exact one.
+
+        Returns:
+            A new process that shares this one's parameters.
+
+        Raises:
+            ValueError: if the data do not have the kernel's outputs, or the solver does not apply.
+            MemoryError: if the solver cannot fit in memory.
+            NotPositiveDefinite: if the covariance is singular even with jitter, or not positive.
         """
         posterior = self.given(data, solver=solver)
         with torch.no_grad():
@@ -84,7 +102,15 @@ class GaussianProcess(gpytorch.Module):
         return posterior
 
     def given(self, data: Observations, *, solver: Solver | None = None) -> "GaussianProcess":
-        """`condition`, with the factorization put off until it is needed."""
+        """`condition`, with the factorization put off until it is needed.
+
+        Args:
+            data: the observations.
+            solver: by default this process's.
+
+        Returns:
+            A new process that shares this one's parameters.
+        """
         if not isinstance(data, Observations):
             raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
         posterior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
@@ -99,6 +125,9 @@ class GaussianProcess(gpytorch.Module):
         """Offers it the factorization of a process whose observations are its own first rows.
 
         That is used only if the two priors still agree when this one is first solved.
+
+        Args:
+            earlier: that process.
         """
         bound = earlier._cache.get("binding") or earlier._cache.get("earlier")
         if bound is not None and extendable(bound.given) is not None:
@@ -108,6 +137,17 @@ class GaussianProcess(gpytorch.Module):
         """The total log density of `data`, given what this process was conditioned on.
 
         It is differentiable in the parameters, the inputs, the targets and the noise.
+
+        Args:
+            data: the observations.
+            solver: by default this process's, or else the cheapest exact one.
+
+        Returns:
+            A scalar. It is not divided by the number of values.
+
+        Raises:
+            ValueError: if the data do not have the kernel's outputs, or the solver does not apply.
+            MemoryError: if the solver cannot fit in memory.
         """
         if isinstance(data, Observations) and len(data) and not self._parts:
             return as_solver(solver).log_prob(self.problem(data))
@@ -119,7 +159,14 @@ class GaussianProcess(gpytorch.Module):
         return density(self.problem(joined)) - density(self.problem(before))
 
     def problem(self, data: Observations) -> Problem:
-        """`data` under the prior."""
+        """What a solver is given.
+
+        Args:
+            data: the observations.
+
+        Returns:
+            Those under the prior, at the precision of the computation.
+        """
         dtype = common_dtype([data.x, data.y, *self.parameters()]).to_real()
         return Problem(self.kernel, self.mean, data.following(self.kernel), dtype, self.complex)
 
@@ -140,17 +187,24 @@ class GaussianProcess(gpytorch.Module):
         directions: ArrayLike | None = None,
         at: ArrayLike | None = None,
     ) -> Prediction:
-        """The law of f(x), or of <a, f(x)> for `directions` a of shape (m, d) or (m, q, d).
-
-        x may come in batches, (..., m, p). What is given for each point then has those axes too.
+        """The law of f(x). For x in batches, what is given for each point has those axes too.
 
         Args:
-            noisy: predicts new observations, by adding the noise that has parameters: a model's
-                learned noise, a `Covariance` module or a noise kernel. Known noise belongs to the
-                old points and is never reused. By default it is set if known noise is given here.
-            noise: known variances to add, as for `Observations`.
+            x: m points, (m,) or (m, p), or batches of them, (..., m, p).
+            noisy: predicts new observations, by adding the observations' noise modules.
+                By default it is set if known noise is given here. The known noise of the
+                data is never reused.
+            noise: known variances to add: a number, (d,), (m,) or (m, d).
             noise_covariance: a known covariance on H to add, (d, d) or (m, d, d).
-            at: for outputs that are functions, the positions at which to evaluate them.
+            directions: vectors a, (m, d) or (m, q, d), to predict <a, f(x)> in place of f(x).
+            at: for outputs that are functions, the positions at which to evaluate them, (q,).
+
+        Returns:
+            A `Prediction` of (m, d) values; with `directions` or `at`, of (m,) or (m, q).
+
+        Raises:
+            ValueError: if x is not finite or has other columns than the data, if a shape does not
+                match, or if `noisy` is true and the observations have different noise modules.
         """
         given = self.conditioning()
         x, batch = self._as_new_points(x, given)
@@ -226,7 +280,19 @@ class GaussianProcess(gpytorch.Module):
     def sample(
         self, x: ArrayLike, count: int = 1, *, generator: torch.Generator | None = None
     ) -> Tensor:
-        """(count, m, d): joint draws of f(x)."""
+        """Joint draws of f(x).
+
+        Args:
+            x: m points, (m,) or (m, p).
+            count: the number of draws.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            The draws, (count, m, d).
+
+        Raises:
+            MemoryError: if the points are too many; `sample_paths` has no such limit.
+        """
         return self.predict(x).sample(count, generator=generator)
 
     def sample_paths(
@@ -243,10 +309,19 @@ class GaussianProcess(gpytorch.Module):
         corrects each prior path exactly, by Matheron's rule.
 
         Args:
+            count: the number of functions.
             features: the number of random frequencies for each stationary scalar kernel. The
                 covariance is then off by about 1/√features of the prior variance.
             anchors: the points of an orthonormal expansion, to which the observed points are
                 added. Draws are exact there, and too smooth far from them.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            `Paths`, which map m points to (count, m, d) values.
+
+        Raises:
+            ValueError: if the kernel needs `features` or `anchors` and has neither, or if
+                `features` does not serve it.
         """
         with torch.no_grad():
             given = self.conditioning()
@@ -264,6 +339,14 @@ class GaussianProcess(gpytorch.Module):
         )
 
     def forward(self, x: ArrayLike) -> gpytorch.distributions.MultitaskMultivariateNormal:
+        """`predict(x).distribution`.
+
+        Args:
+            x: m points, (m,) or (m, p).
+
+        Returns:
+            The law of f(x) as GPyTorch's `MultitaskMultivariateNormal`.
+        """
         return self.predict(x).distribution
 
     def _as_new_points(
@@ -277,13 +360,21 @@ class GaussianProcess(gpytorch.Module):
         return matching_points(points, given.problem.x, self.kernel), batch
 
     def snapshot(self) -> "GaussianProcess":
-        """A copy that later training does not change. It reuses the factorization."""
+        """A copy that later training does not change. It reuses the factorization.
+
+        Returns:
+            The copy, which carries no gradient to the parameters.
+        """
         result = snapshot(self, linked=False)
         result._cache = {key: value for key, value in self._cache.items() if key == "binding"}
         return result
 
     def detach(self) -> "GaussianProcess":
-        """This process, with predictions that carry no gradient to its parameters."""
+        """This process, with predictions that carry no gradient to its parameters.
+
+        Returns:
+            A view that shares the parameters and the factorization.
+        """
         view = copy.copy(self)
         view._cache, view._detached = self._cache, True
         return view
@@ -319,6 +410,9 @@ class GaussianProcess(gpytorch.Module):
 
         They are solved again only if something has changed. Where gradients are wanted, the
         factorization is attached to a new graph.
+
+        Returns:
+            What the solver's `condition` gives.
         """
         if (data := self.data) is None:
             return None

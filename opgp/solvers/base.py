@@ -88,18 +88,47 @@ class Solver(ABC):
 
     @abstractmethod
     def cost(self, problem: Problem) -> float:
-        """The operations of a density with its gradient. Raises `MemoryError` if it cannot fit."""
+        """What a density with its gradient takes.
+
+        Args:
+            problem: the observations under a prior.
+
+        Returns:
+            The estimated number of operations.
+
+        Raises:
+            MemoryError: if it cannot fit in memory.
+        """
 
     @abstractmethod
     def log_prob(self, problem: Problem) -> Tensor:
-        """The log density of the observations, with its gradient."""
+        """The log density of the observations.
+
+        Args:
+            problem: the observations under a prior.
+
+        Returns:
+            A scalar, with its gradient.
+        """
 
     @abstractmethod
     def condition(self, problem: Problem, known: Any = None) -> Conditioning:
-        """`known` is the `detach` of a result for the same values, whose work is then reused."""
+        """Solves the observations.
+
+        Args:
+            problem: the observations under a prior.
+            known: the `detach` of a result for the same values, whose work is then reused.
+
+        Returns:
+            The weights of the posterior mean, with the means to predict covariances.
+        """
 
     def state(self) -> list[Any]:
-        """The settings on which its results depend."""
+        """What a posterior watches for changes.
+
+        Returns:
+            The settings on which the results depend.
+        """
         return list(vars(self).values())
 
     def __repr__(self) -> str:
