@@ -32,8 +32,21 @@ from .rkhs import frozen, sample_points
 class RadonNikodym:
     """Φ = dK1/dK2 on H(K2), with K1(s, t) = V(s)* Φ V(t) and 0 ≤ Φ ≤ I, where V dilates K2.
 
+    `radon_nikodym` makes it. Below, r is the rank of V.
+
     Attributes:
         dilation: V, in whose coordinates `operator` and `root` act.
+        kernel: a snapshot of K1.
+        rotation: the eigenvectors of Φ, as a lazy (r, r) matrix.
+        values: the eigenvalues that go with them, (r,).
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> dilation.radon_nikodym(0.25 * kernel, kernel, x).root.to_dense().diagonal()[:2]
+        tensor([0.5000, 0.5000], dtype=torch.float64)
     """
 
     kernel: OperatorKernel  # K1
@@ -46,7 +59,7 @@ class RadonNikodym:
 
     @property
     def eigenvalues(self) -> Tensor:
-        """The generalised eigenvalues of the two Gram matrices, ascending."""
+        """The generalised eigenvalues of the two Gram matrices, (r,), ascending."""
         return self.values.sort().values
 
     def _power(self, power: float) -> LinearMap:
@@ -54,12 +67,12 @@ class RadonNikodym:
 
     @property
     def operator(self) -> LinearMap:
-        """Φ, lazy."""
+        """Φ, as a lazy (r, r) matrix."""
         return self._power(1.0)
 
     @property
     def root(self) -> LinearMap:
-        """Φ^½, lazy. Φ^½ V is a factor of K1."""
+        """Φ^½, as a lazy (r, r) matrix. Φ^½ V is a factor of K1."""
         return self._power(0.5)
 
     @torch.no_grad()
@@ -67,8 +80,16 @@ class RadonNikodym:
         """The realization in which V_K1 is Φ^½ V_K2, so that T12(s) V_K2(s) = Φ^½ V_K2(s).
 
         Args:
+            T: an (e, d) matrix, or a number for that multiple of the identity.
             L: witnesses L1 - L2. By default L1 = 0 and L2 = T⁺* (K2 - K1) T⁺, for which T12 is
                 constant and equals Φ^½. Other witnesses give only the restricted identity.
+
+        Returns:
+            The realization of K1 - K2 on the sample.
+
+        Raises:
+            HypothesisError: if K1 - K2 ≠ T* L T, or L is not given and no witnesses exist.
+            ValueError: if T is not finite or has the wrong shape.
         """
         k1, k2, x = self.kernel, self.dilation.kernel, self.dilation.x
         transform = as_transform(T, x, None, self.dilation.d)
@@ -107,8 +128,26 @@ def radon_nikodym(k1: Kernel, k2: Kernel, x: ArrayLike) -> RadonNikodym:
 
     Two separable kernels cost O(n³ + d³), and others O((nd)³).
 
+    Args:
+        k1: a positive kernel with d outputs.
+        k2: another, with as many outputs.
+        x: the sample, (n,) or (n, p).
+
+    Returns:
+        Φ, with the dilation V of k2 in whose coordinates it acts.
+
     Raises:
         HypothesisError: if k1 is not below k2.
+        ValueError: if x is empty, or the kernels differ in their number of outputs.
+        NotPositiveDefinite: if either kernel is not positive on x.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> dilation.radon_nikodym(0.5 * kernel, kernel, x).eigenvalues[:2]
+        tensor([0.5000, 0.5000], dtype=torch.float64)
     """
     first, second, points = _pair(k1, k2, x)
     factors, spectra, rotations, shares, ratio = [], [], [], [], 1.0
@@ -150,7 +189,28 @@ def radon_nikodym(k1: Kernel, k2: Kernel, x: ArrayLike) -> RadonNikodym:
 
 
 def is_below(k1: Kernel, k2: Kernel, x: ArrayLike) -> bool:
-    """Whether k2 - k1 is positive semidefinite on x, so that H(K1) lies in H(K2)."""
+    """Whether k2 - k1 is positive semidefinite on x, so that H(K1) lies in H(K2).
+
+    Args:
+        k1: a positive kernel with d outputs.
+        k2: another, with as many outputs.
+        x: the sample, (n,) or (n, p).
+
+    Returns:
+        True if it is, to within rounding.
+
+    Raises:
+        ValueError: if x is empty, or the kernels differ in their number of outputs.
+        NotPositiveDefinite: if either kernel is not positive on x.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> dilation.is_below(kernel, 2 * kernel, x), dilation.is_below(2 * kernel, kernel, x)
+        (True, False)
+    """
     try:
         radon_nikodym(k1, k2, x)
     except HypothesisError:
@@ -162,8 +222,25 @@ def is_below(k1: Kernel, k2: Kernel, x: ArrayLike) -> bool:
 def intertwiner(k1: Kernel, k2: Kernel, x: ArrayLike) -> LinearMap:
     """The one map U with U V_K2 = V_K1 at all points, for the factors that `dilate` gives.
 
+    Args:
+        k1: a positive kernel with d outputs.
+        k2: another, with as many outputs.
+        x: the sample, (n,) or (n, p).
+
+    Returns:
+        U, as a lazy (r1, r2) matrix, for the ranks r1 of k1 and r2 of k2 on x.
+
     Raises:
         HypothesisError: if there is none, as G_K1 is not zero on the null space of G_K2.
+        ValueError: if x is empty, or the kernels differ in their number of outputs.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> dilation.intertwiner(2 * kernel, kernel, x).shape
+        torch.Size([6, 6])
     """
     first, second, points = _pair(k1, k2, x)
     v1, v2 = dilate(first, points), dilate(second, points)
@@ -190,8 +267,27 @@ def equivalence(
 
     They exist exactly if K1 - K2 = Π (K1 - K2) Π, with Π = T⁺T: for invertible T, always.
 
+    Args:
+        k1: a positive kernel with d outputs.
+        k2: another, with as many outputs.
+        T: an (e, d) matrix, or a number for that multiple of the identity.
+        x: the sample, (n,) or (n, p).
+
+    Returns:
+        The kernels L1 and L2, each with e outputs.
+
     Raises:
         HypothesisError: if they do not.
+        ValueError: if x is empty, or the sizes of the kernels and T do not fit.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> l1, l2 = dilation.equivalence(8 * kernel, kernel, 2.0, x)
+        >>> l1.blocks(x, x)[0, 0].diagonal().tolist()
+        [2.0, 2.0]
     """
     first, second, points = _pair(k1, k2, x)
     transform = as_transform(T, points, None, first.output_space(points).d)
@@ -215,7 +311,28 @@ def equivalence(
 
 
 def is_equivalent(k1: Kernel, k2: Kernel, T: ArrayLike, x: ArrayLike) -> bool:
-    """Whether `equivalence` finds witnesses on x."""
+    """Whether `equivalence` finds witnesses on x.
+
+    Args:
+        k1: a positive kernel with d outputs.
+        k2: another, with as many outputs.
+        T: an (e, d) matrix, or a number for that multiple of the identity.
+        x: the sample, (n,) or (n, p).
+
+    Returns:
+        True if there are positive kernels with K1 - K2 = T* (L1 - L2) T on x.
+
+    Raises:
+        ValueError: if x is empty, or the sizes of the kernels and T do not fit.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> dilation.is_equivalent(2 * kernel, kernel, [[1.0, 0.0]], x)
+        False
+    """
     try:
         equivalence(k1, k2, T, x)
     except HypothesisError:

@@ -19,7 +19,24 @@ from .rkhs import frozen, sample_points
 
 
 class CoupledDraws(NamedTuple):
-    """Each is (count, n, d), and k1 + T* l2 = k2 + T* l1 in every draw."""
+    """What `Realization.sample` returns. In every draw, k1 + T* l2 = k2 + T* l1.
+
+    Attributes:
+        k1: draws of the process of K1, (count, n, d).
+        k2: those of K2, (count, n, d).
+        l1: those of L1, (count, n, e).
+        l2: those of L2, (count, n, e).
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> signed = 2 * kernel - kernel
+        >>> found = dilation.realize(signed, signed, 1.0, x)
+        >>> found.sample(5).k1.shape
+        torch.Size([5, 3, 2])
+    """
 
     k1: Tensor
     k2: Tensor
@@ -28,7 +45,23 @@ class CoupledDraws(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
-    """For each point of the sample, (n,)."""
+    """What `Realization.diagnose` returns, for each point s of the sample.
+
+    Attributes:
+        smallest_singular_value: of Δ(s), over the norm of V_L2(s), (n,).
+        residual: the size of V_K1(s) - T12(s) V_K2(s) in its worst column, relative to that column
+            of [V_K2(s); V_L1(s) T], (n,).
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> signed = 2 * kernel - kernel
+        >>> found = dilation.realize(signed, signed, 1.0, x)
+        >>> found.diagnose().residual.shape
+        torch.Size([3])
+    """
 
     smallest_singular_value: Tensor  # of Δ(s), over the norm of V_L2(s)
     residual: Tensor  # V_K1(s) - T12(s) V_K2(s) against [V_K2(s); V_L1(s) T], in the worst column
@@ -46,10 +79,29 @@ class _Feedback(NamedTuple):
 class Realization:
     """The partial isometry W = [[A, B], [C, D]] with W [V_K2; V_L1 T] = [V_K1; V_L2 T].
 
+    `realize` makes it. K has d outputs and L has e. Each space H(·) is held in the coordinates of
+    its dilation, so a map between two of them has as many rows and columns as those have rows.
+
     Attributes:
-        k1, k2, l1, l2: the dilations.
+        k1: the dilation of K1.
+        k2: that of K2.
+        l1: that of L1.
+        l2: that of L2.
+        T: the matrix with K = T* L T, (e, d).
+        initial: orthonormal columns that span the initial space of W.
+        final: their images, so that W = final · initial*.
         residual: ‖W X - Y‖ / ‖Y‖ for those two stacks. It is at rounding level unless the Gram
             matrices have eigenvalues near the cut of 1e-13; W is a partial isometry regardless.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> signed = 2 * kernel - kernel
+        >>> found = dilation.realize(signed, signed, 1.0, x)
+        >>> found.W.shape, found.A.shape
+        (torch.Size([12, 12]), torch.Size([6, 6]))
     """
 
     k1: Dilation
@@ -65,7 +117,19 @@ class Realization:
     def of(
         cls, k1: Dilation, k2: Dilation, l1: Dilation, l2: Dilation, transform: Tensor, gram: Tensor
     ) -> "Realization":
-        """`gram` is X*X, which equals Y*Y."""
+        """Builds W from four dilations on one sample, unchecked. `realize` checks them first.
+
+        Args:
+            k1: the dilation of K1.
+            k2: that of K2.
+            l1: that of L1.
+            l2: that of L2.
+            transform: T, (e, d).
+            gram: the Gram matrix of K2 + T* L1 T, which must equal that of K1 + T* L2 T, (nd, nd).
+
+        Returns:
+            The realization.
+        """
 
         def stack(top: Dilation, bottom: Dilation) -> Tensor:
             below = mm(bottom.dense().unflatten(1, (len(top.x), bottom.d)), transform)
@@ -90,30 +154,38 @@ class Realization:
 
     @property
     def W(self) -> LinearMap:
+        """The whole lazy map, from H(K2) ⊕ H(L1) to H(K1) ⊕ H(L2)."""
         return LinearMap.of(self.final) @ LinearMap.of(self.initial).mH
 
     @property
     def A(self) -> LinearMap:
-        """H(K2) to H(K1)."""
+        """The block of W from H(K2) to H(K1)."""
         return self._block(0, 0)
 
     @property
     def B(self) -> LinearMap:
-        """H(L1) to H(K1)."""
+        """The block of W from H(L1) to H(K1)."""
         return self._block(0, 1)
 
     @property
     def C(self) -> LinearMap:
-        """H(K2) to H(L2)."""
+        """The block of W from H(K2) to H(L2)."""
         return self._block(1, 0)
 
     @property
     def D(self) -> LinearMap:
-        """H(L1) to H(L2)."""
+        """The block of W from H(L1) to H(L2)."""
         return self._block(1, 1)
 
     def delta(self, i: int) -> Tensor:
-        """Δ(s) = V_L2(s) - D V_L1(s) at s = x[i]."""
+        """The matrix that the transfer function inverts, at s = x[i].
+
+        Args:
+            i: the position of a point in the sample x.
+
+        Returns:
+            Δ(s) = V_L2(s) - D V_L1(s), (rank of L2, e).
+        """
         return self.l2.at(i) - self.D @ self.l1.at(i)
 
     def _feedback(self, k2: Tensor, l1: Tensor, l2: Tensor) -> _Feedback:
@@ -152,13 +224,30 @@ class Realization:
 
         Off the range of V_K2(s) it depends on the left inverse chosen, and it need not contract.
 
+        Args:
+            i: the position of a point in the sample x.
+
+        Returns:
+            T12(s), a map from H(K2) to H(K1).
+
         Raises:
             HypothesisError: if that identity fails because Δ(s) has no left inverse.
         """
         return self._transfer([v.at(i)[None] for v in (self.k2, self.l1, self.l2)], f"x[{i}]")
 
     def transfer_at(self, s: ArrayLike) -> LinearMap:
-        """T12 at one new point, given as a batch of one. The sample must span it."""
+        """The transfer function at a new point.
+
+        Args:
+            s: one point, as a batch of one: (1,) or (1, p).
+
+        Returns:
+            T12(s), a lazy map from H(K2) to H(K1).
+
+        Raises:
+            HypothesisError: if the sample does not span s, or Δ(s) has no left inverse.
+            ValueError: if s holds more than one point, or none.
+        """
         values = [v.extend(s) for v in (self.k1, self.k2, self.l1, self.l2)][1:]
         if len(values[0]) != 1:
             raise ValueError(f"s must hold one point, but holds {len(values[0])}.")
@@ -172,14 +261,26 @@ class Realization:
         return self.A @ k2 + mm(feedback.gain, mm(feedback.inverse, self.C @ k2)), feedback
 
     def diagnose(self) -> Diagnosis:
-        """How near Δ is to losing its left inverse, and what that costs. It never raises."""
+        """How near Δ is to losing its left inverse, and what that costs. It never raises.
+
+        Returns:
+            Two numbers for each point of the sample.
+        """
         outputs, feedback = self._outputs
         return Diagnosis(feedback.smallest, _worst((outputs - _by_point(self.k1)) / feedback.scale))
 
     def respond(self, z: ArrayLike) -> Tensor:
-        """(T12(s) V_K2(s))* z at every point, (count, n, d), for inputs z, (count, r) in H(K1).
+        """The response of the system to inputs in H(K1). For white z it has covariance K1.
 
-        For white z this has covariance K1.
+        Args:
+            z: the inputs, (count, rank of K1).
+
+        Returns:
+            (T12(s) V_K2(s))* z at every point s of the sample, (count, n, d).
+
+        Raises:
+            HypothesisError: if Δ has no left inverse at some point.
+            ValueError: if z has another shape.
         """
         outputs, feedback = self._outputs
         self._checked(feedback, "x[{}]")
@@ -195,6 +296,13 @@ class Realization:
         """Draws of the four processes, each with its own kernel, coupled through W.
 
         White noise Z drives K2 and L1. W Z, topped up to white noise, drives K1 and L2.
+
+        Args:
+            count: the number of draws.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            The draws on the sample: (count, n, d) for K1 and K2, and (count, n, e) for L1 and L2.
         """
         like = self.T.new_empty(0, dtype=common_dtype([self.T, self.initial, self.final]))
         source, fresh = (
@@ -305,13 +413,28 @@ def realize(
     """Realizes K = K1 - K2 from L = L1 - L2 on the points x, in O((nd)³) time.
 
     Args:
-        K: a signed kernel. A positive kernel has the negative part zero.
-        L: another.
-        T: (outputs of L, outputs of K), possibly singular, with K = T* L T.
+        K: a signed kernel, `k1 - k2`. A positive kernel has the negative part zero.
+        L: another signed kernel.
+        T: (outputs of L, outputs of K), possibly singular, with K = T* L T. A number stands for
+            that multiple of the identity.
+        x: the sample, (n,) or (n, p).
         tolerance: for that identity, relative to each output's variance.
+
+    Returns:
+        The partial isometry W, with its blocks and its transfer function.
 
     Raises:
         HypothesisError: if K ≠ T* L T.
+        ValueError: if x is empty, or T is not finite or has the wrong shape.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel, x = kernels.Separable(RBFKernel(), torch.eye(2)), [0.0, 1.0, 2.0]
+        >>> L = 2 * kernel - kernel
+        >>> dilation.realize(L.congruence([[1.0], [2.0]]), L, [[1.0], [2.0]], x).residual < 1e-8
+        True
     """
     (k1, k2), (l1, l2) = signed_parts(K, x, "K"), signed_parts(L, x, "L")
     points = sample_points(k1, x, k2, l1, l2)

@@ -54,11 +54,23 @@ def as_vectors(value: ArrayLike, name: str, x: Tensor, d: int) -> Tensor:
 
 
 class InducedKernel(OperatorKernel):
-    """The scalar kernel <a, K(s, t) b> on pairs (s, a), which `pairs` packs into rows.
+    """The scalar kernel ⟨a, K(s, t) b⟩ on pairs (s, a), which `pairs` packs into rows.
 
     Args:
-        kernel: K, with d outputs.
+        kernel: K.
+        d: the number of outputs of K.
         complex: whether the vectors a are complex.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> scalar = dilation.InducedKernel(kernel, 2)
+        >>> rows = scalar.pairs([0.0], [[3.0, 4.0]])
+        >>> scalar.blocks(rows, rows).item()
+        25.0
     """
 
     def __init__(self, kernel: Kernel, d: int, *, complex: bool = False, **kwargs: Any) -> None:
@@ -73,7 +85,19 @@ class InducedKernel(OperatorKernel):
         return follow(as_inputs(x, name, batched=batched), self)
 
     def pairs(self, s: ArrayLike, a: ArrayLike) -> Tensor:
-        """Points s and vectors a, (n, d), as inputs of this kernel."""
+        """Packs points and vectors as inputs of this kernel.
+
+        Args:
+            s: points, (n,) or (n, p).
+            a: a vector for each, (n, d).
+
+        Returns:
+            The rows, (n, p + d), or (n, p + 2d) if the kernel is complex.
+
+        Raises:
+            ValueError: if `a` has another shape, is not finite, or is complex though the kernel is
+                not.
+        """
         points = self.kernel.encode(s, "s")
         vectors = as_vectors(a, "a", points, self.d)
         if vectors.is_complex() and self.parts == 1:
@@ -108,10 +132,24 @@ def _outline(kernel: Kernel) -> list:
 class Element:
     """The function F(s) = Σ_j K(s, x_j) c_j. Elements of one kernel add, and scale by numbers.
 
-    With one point and c = b it is the section K(·, t) b, and `section.inner(F)` is <b, F(t)>.
+    With one point and c = b it is the section K(·, t) b, and `section.inner(F)` is ⟨b, F(t)⟩.
 
     Args:
+        kernel: K, with d outputs. A snapshot of it is kept.
+        x: the points x_j, (n,) or (n, p).
         coefficients: c, (n, d).
+
+    Raises:
+        ValueError: if x is empty, or the coefficients are not finite or have another shape.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> section = dilation.Element(kernel, [0.0], [[3.0, 4.0]])
+        >>> section([0.0]).tolist(), (2 * section).norm().item()
+        ([[3.0, 4.0]], 10.0)
     """
 
     def __init__(self, kernel: Kernel, x: ArrayLike, coefficients: ArrayLike) -> None:
@@ -121,7 +159,18 @@ class Element:
         self.coefficients = as_vectors(coefficients, "coefficients", self.x, d)
 
     def __call__(self, s: ArrayLike, a: ArrayLike | None = None) -> Tensor:
-        """F(s), (m, d); or with vectors a, (m, d), the scalar function f(s, a) = <a, F(s)>."""
+        """Evaluates the function.
+
+        Args:
+            s: points, (m,) or (m, p).
+            a: None, or a vector for each point, (m, d).
+
+        Returns:
+            F(s), (m, d); or, if `a` is given, f(s, a) = ⟨a, F(s)⟩, (m,).
+
+        Raises:
+            ValueError: if `s` or `a` is not finite or has the wrong shape.
+        """
         points = matching_points(self.kernel.encode(s, "s"), self.x, self.kernel, "s")
         chunks = (self.kernel.terms(points[rows], self.x) for rows in slices(len(points), 512))
         weights = self.coefficients[..., None]
@@ -139,11 +188,29 @@ class Element:
             raise ValueError("The two elements belong to different kernels.")
 
     def inner(self, other: "Element") -> Tensor:
-        """<self, other>, conjugate linear in `self`."""
+        """The inner product of the RKHS, conjugate linear in this element.
+
+        Args:
+            other: an element of the same kernel.
+
+        Returns:
+            ⟨self, other⟩, a tensor with no axes.
+
+        Raises:
+            ValueError: if the two belong to different kernels.
+        """
         self._require_same_space(other)
         return (self.coefficients.conj() * other(self.x)).sum()
 
     def norm(self) -> Tensor:
+        """The norm of the RKHS.
+
+        Returns:
+            ‖F‖, a real tensor with no axes.
+
+        Raises:
+            NotPositiveDefinite: if ⟨F, F⟩ is negative, as the kernel is not positive.
+        """
         products = self.coefficients.conj() * self(self.x)
         if products.sum().real < -1e-6 * products.abs().sum():
             raise NotPositiveDefinite("The kernel is not positive, so the element has no norm.")
@@ -169,6 +236,20 @@ class Element:
 
 
 class Kaczmarz(NamedTuple):
+    """What `kaczmarz` returns.
+
+    Attributes:
+        function: the last iterate.
+        steps: the RKHS norm of each step, (sweeps, n).
+        residual: ‖y - G c‖ / ‖y‖, for the Gram matrix G and the iterate's coefficients c.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation
+        >>> dilation.kaczmarz(RBFKernel(), [0.0, 2.0], [1.0, 3.0], sweeps=4).steps.shape
+        torch.Size([4, 2])
+    """
+
     function: Element
     steps: Tensor  # the RKHS norm of each step, (sweeps, n)
     residual: float  # ‖y - G c‖ / ‖y‖
@@ -180,6 +261,25 @@ def kaczmarz(kernel: Kernel, x: ArrayLike, y: ArrayLike, *, sweeps: int = 100) -
 
     A step is c_i += K(x_i, x_i)⁺ (y - G c)_i, block Gauss-Seidel. It multiplies the error by
     I - P_i, so the squared norms of the steps and of the last error sum to that of the solution.
+
+    Args:
+        kernel: a positive kernel with d outputs.
+        x: points, (n,) or (n, p).
+        y: the values there, (n, d), without gaps.
+        sweeps: how many times to pass through all the points. It never stops early.
+
+    Returns:
+        The function, the size of each step, and the relative residual.
+
+    Raises:
+        ValueError: if x is empty, or y is not finite or has another shape.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation
+        >>> found = dilation.kaczmarz(RBFKernel(), [0.0, 2.0], [1.0, 3.0], sweeps=5)
+        >>> round(found.function([2.0]).item(), 6), found.residual < 1e-6
+        (3.0, True)
     """
     kernel = frozen(kernel, x)
     points = sample_points(kernel, x)

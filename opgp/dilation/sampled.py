@@ -60,8 +60,23 @@ def estimate_kernel(
 
     Args:
         draws: `Paths`, which give a kernel everywhere; or values (count, n, d) at the rows x.
+        x: the points of the values, (n,) or (n, p). It is not used with `Paths`.
         centre: subtracts the average draw and divides by count - 1. Turn it off if the mean is
             known to be zero.
+
+    Returns:
+        A kernel of rank at most count. If made from values, it raises `ValueError` at any point
+        that is not among x.
+
+    Raises:
+        ValueError: if the draws are too few, are not finite, or do not match x.
+        TypeError: if values come without x.
+
+    Examples:
+        >>> from opgp import dilation
+        >>> kernel = dilation.estimate_kernel([[1.0, 2.0], [-1.0, -2.0]], [0.0, 1.0], centre=False)
+        >>> round(kernel.blocks([0.0], [1.0]).item(), 6)
+        2.0
     """
 
     def factor(values: Tensor) -> Tensor:
@@ -105,6 +120,26 @@ def split(kernel: Kernel, x: ArrayLike) -> Signed:
 
     Both parts are positive kernels everywhere. Their difference is `kernel` wherever one of the
     two arguments lies in the span of the sample.
+
+    Args:
+        kernel: a kernel with K(s, t) = K(t, s)*, which need not be positive.
+        x: the sample, (n,) or (n, p).
+
+    Returns:
+        The difference, whose `positive` and `negative` are K1 and K2.
+
+    Raises:
+        TypeError: if `kernel` is not a kernel.
+        ValueError: if x is empty or not finite.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import dilation, kernels
+        >>> first, second = (kernels.Separable(RBFKernel(), torch.diag(v)) for v in torch.eye(2))
+        >>> parts = dilation.split(first - second, [0.0, 1.0])
+        >>> parts.positive.blocks([0.0], [0.0])[0, 0].diagonal().round().tolist()
+        [1.0, 0.0]
     """
     kernel = frozen(kernel, x)
     points = sample_points(kernel, x)
