@@ -215,9 +215,24 @@ def crps(
     """The continuous ranked probability score, ρ = |x - y|, in O(M log M) for M members.
 
     Args:
-        ensemble: (..., M); or a prediction, which is scored exactly.
-        outcome: (...,), as is the result.
+        ensemble: M real members, (..., M); or a prediction, which is scored exactly and without
+            `weights` or `fair`.
+        outcome: what happened, (...,); for a prediction, in the shape of its mean.
         weights: of the members, (..., M). They are scaled to sum to 1.
+        fair: whether to leave out the pairs of a member with itself, which makes the score unbiased
+            for the law that the members were drawn from.
+
+    Returns:
+        The scores, (...,), with NaN where the outcome is NaN. Lower is better.
+
+    Raises:
+        ValueError: if the shapes do not fit, a value is complex, a member is not finite, a weight
+            is negative or all are zero, or `fair` is set with fewer than two members.
+
+    Examples:
+        >>> from opgp import stats
+        >>> stats.crps([0.0, 2.0], 1.0).item()
+        0.5
     """
     is_law = isinstance(ensemble, Prediction)
     members = ensemble.mean if is_law else _viewed(ensemble, "ensemble")
@@ -249,10 +264,27 @@ def energy_score(
     """The energy score, ρ = ‖x - y‖, for real or complex vectors.
 
     Args:
-        ensemble: (..., M, d); or a prediction, which gets the fair score of `draws` draws at each
-            point. Without a `generator` they are always the same.
-        outcome: (..., d). The result is (...,).
-        weights: of the members, (..., M).
+        ensemble: M members, (..., M, d); or a prediction at m points, which gets the fair score of
+            `draws` draws at each point.
+        outcome: what happened, (..., d); for a prediction, in the shape of its mean.
+        weights: of the members, (..., M). They are scaled to sum to 1.
+        fair: whether to leave out the pairs of a member with itself, which makes the score unbiased
+            for the law that the members were drawn from.
+        draws: how many members to draw at each point of a prediction.
+        generator: the source of those draws. Without one they are always the same.
+
+    Returns:
+        The scores, (...,), or (m,) for a prediction, with NaN where an outcome has a NaN. Lower is
+        better.
+
+    Raises:
+        ValueError: if the shapes do not fit, a member is not finite, a weight is negative or all
+            are zero, a prediction has gaps, or a fair score has fewer than two members.
+
+    Examples:
+        >>> from opgp import stats
+        >>> stats.energy_score([[3.0, 4.0], [-3.0, -4.0]], [0.0, 0.0]).item()
+        2.5
     """
     members, values = _vectors(ensemble, outcome, draws, generator)
     fair = fair or isinstance(ensemble, Prediction)
@@ -270,9 +302,32 @@ def kernel_score(
     draws: int = 256,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """-E k(X, y) + ½ E k(X, X') + ½ k(y, y): half the MMD² between the ensemble and the outcome.
+    """-E k(X, y) + ½ E k(X, X') + ½ k(y, y): half the MMD² between ensemble and outcome.
 
-    `kernel` is a real scalar kernel. The other arguments are those of `energy_score`.
+    Args:
+        ensemble: M members, (..., M, d); or a prediction at m points, which gets the fair score of
+            `draws` draws at each point.
+        outcome: what happened, (..., d); for a prediction, in the shape of its mean.
+        kernel: k, a real scalar kernel on vectors of length d.
+        weights: of the members, (..., M). They are scaled to sum to 1.
+        fair: whether to leave out the pairs of a member with itself, which makes the score unbiased
+            for the law that the members were drawn from.
+        draws: how many members to draw at each point of a prediction.
+        generator: the source of those draws. Without one they are always the same.
+
+    Returns:
+        The scores, (...,), or (m,) for a prediction, with NaN where an outcome has a NaN. Lower is
+        better.
+
+    Raises:
+        TypeError: if `kernel` is not a scalar kernel.
+        ValueError: if a value is complex, and in the cases of `energy_score`.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import stats
+        >>> round(stats.kernel_score([[0.0], [2.0]], [1.0], RBFKernel()).item(), 3)
+        0.401
     """
     require_scalar(kernel, "kernel")
     reader = as_operator_kernel(kernel)

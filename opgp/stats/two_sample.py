@@ -30,11 +30,18 @@ _TILE = 1024
 
 
 class TestResult(NamedTuple):
-    """Attributes:
-    statistic: the plug-in MMD².
-    pvalue: (1 + how many permutations reach it) / (1 + permutations), valid at any count.
-    null: the statistic of each permutation.
-    kernel: as used, with its bandwidth.
+    """What `two_sample_test` returns.
+
+    Attributes:
+        statistic: the plug-in MMD².
+        pvalue: (1 + how many permutations reach it) / (1 + permutations), valid at any count.
+        null: the statistic of each permutation, (permutations,).
+        kernel: the kernel as used, with its bandwidth.
+
+    Examples:
+        >>> from opgp import stats
+        >>> stats.two_sample_test([0.0, 1.0], [2.0, 3.0], permutations=9).null.shape
+        torch.Size([9])
     """
 
     statistic: float
@@ -144,9 +151,26 @@ def mmd2(
     It is differentiable, at a fixed bandwidth.
 
     Args:
+        x: the first sample, (n,) or (n, p), or n points of any kind that the kernel encodes.
+        y: the second sample, of m points of the same kind.
         kernel: a real scalar kernel, used as it is. By default RBF with the median distance as its
             lengthscale, or for lists of samples a kernel on their mean embeddings.
         unbiased: leaves out the pairs of a point with itself. The result may then be negative.
+        x_weights: a mass for each point of x, (n,), equal by default. They are scaled to sum to 1.
+        y_weights: the same for y, (m,).
+
+    Returns:
+        The estimate, a tensor with no axes.
+
+    Raises:
+        TypeError: if `kernel` is not a scalar kernel.
+        ValueError: if a sample is empty, the two differ in columns, a weight is negative or all are
+            zero, or `unbiased` is set with fewer than two points in a sample.
+
+    Examples:
+        >>> from opgp import stats
+        >>> round(stats.mmd2([0.0, 1.0], [2.0, 3.0]).item(), 3)
+        1.162
     """
     pooled = _pool(x, y, kernel)
     return _discrepancy(pooled.gram, pooled, x_weights, y_weights, unbiased)
@@ -162,7 +186,28 @@ def energy_distance(
     x_weights: ArrayLike | None = None,
     y_weights: ArrayLike | None = None,
 ) -> Tensor:
-    """2 E ρ(X, Y) - E ρ(X, X') - E ρ(Y, Y'), not its root. ρ is `distance`, or Euclidean."""
+    """The energy distance 2 E ρ(X, Y) - E ρ(X, X') - E ρ(Y, Y'), not its root.
+
+    Args:
+        x: the first sample, (n,) or (n, p), or n points of any kind that the distance encodes.
+        y: the second sample, of m points of the same kind.
+        distance: ρ, from `kernels.distances`. By default it is the Euclidean distance.
+        unbiased: leaves out the pairs of a point with itself. The result may then be negative.
+        x_weights: a mass for each point of x, (n,), equal by default. They are scaled to sum to 1.
+        y_weights: the same for y, (m,).
+
+    Returns:
+        The estimate, a tensor with no axes.
+
+    Raises:
+        ValueError: if a sample is empty, the two differ in columns, a weight is negative or all are
+            zero, or `unbiased` is set with fewer than two points in a sample.
+
+    Examples:
+        >>> from opgp import stats
+        >>> round(stats.energy_distance([0.0, 1.0], [2.0, 3.0]).item(), 6)
+        3.0
+    """
     rho = distances.Lp(None, 2) if distance is None else distance
     pooled = _pool(x, y, Radial(rho))
     return _discrepancy(lambda a, b: -rho.matrix(a, b), pooled, x_weights, y_weights, unbiased)
@@ -172,7 +217,25 @@ def energy_distance(
 def witness(
     x: ArrayLike, y: ArrayLike, *, kernel: Kernel | None = None
 ) -> Callable[[ArrayLike], Tensor]:
-    """The function s ↦ mean k(s, x) - mean k(s, y): positive where x has the more mass."""
+    """The function s ↦ mean k(s, x) - mean k(s, y): positive where x has the more mass.
+
+    Args:
+        x: the first sample, (n,) or (n, p), or n points of any kind that the kernel encodes.
+        y: the second sample, of m points of the same kind.
+        kernel: as for `mmd2`.
+
+    Returns:
+        A function from k points, of the kind that x holds, to its values there, (k,).
+
+    Raises:
+        TypeError: if `kernel` is not a scalar kernel.
+        ValueError: if a sample is empty, or the two differ in columns.
+
+    Examples:
+        >>> from opgp import stats
+        >>> stats.witness([0.0, 1.0], [2.0, 3.0])([0.0, 3.0]).sign().tolist()
+        [1.0, -1.0]
+    """
     pooled = _pool(x, y, kernel)
     first, second = pooled.points.tensor_split([pooled.n])
     weights = torch.cat([_masses(None, first, ""), -_masses(None, second, "")])
@@ -199,8 +262,28 @@ def two_sample_test(
     """A permutation test that x and y have one law, in O(N² · permutations) time for N points.
 
     Args:
+        x: the first sample, (n,) or (n, p), or n points of any kind that the kernel encodes.
+        y: the second sample, of m points of the same kind.
         kernel: as for `mmd2`, but untouched lengthscales become the median distance.
+        permutations: how many random relabellings to compare with. The p-value is at least 1 /
+            (1 + permutations).
         generator: without one, the permutations are always the same.
+
+    Returns:
+        The statistic, the p-value, the statistics of the permutations and the kernel.
+
+    Raises:
+        TypeError: if `kernel` is not a scalar kernel.
+        ValueError: if a sample is empty, the two differ in columns, `permutations` is below 1, or
+            the kernel is not finite on them.
+        MemoryError: if the permutations cannot fit.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import stats
+        >>> x = torch.linspace(0, 1, 10)
+        >>> stats.two_sample_test(x, x + 2, permutations=199).pvalue < 0.05
+        True
     """
     if permutations < 1:
         raise ValueError(f"permutations must be at least 1, not {permutations}.")
