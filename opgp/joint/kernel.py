@@ -18,17 +18,39 @@ Cross = Callable[[Tensor, Tensor], Tensor]
 
 
 class NoSuchProcess(NotPositiveDefinite, ValueError):
-    """K, L and cross are not the covariances of any pair of processes."""
+    """K, L and cross are not the covariances of any pair of processes.
+
+    It is both a `NotPositiveDefinite` and a `ValueError`.
+
+    Examples:
+        >>> import opgp
+        >>> from opgp.joint import NoSuchProcess
+        >>> issubclass(NoSuchProcess, ValueError)
+        True
+    """
 
 
 class Existence(NamedTuple):
     """The three conditions on a sample, each on Gram matrices scaled to unit variances.
+
+    `JointProcess.existence` returns it, and it is true if the pair exists. G_K, G_L and G_T are the
+    Gram matrices of K, L and cross.
 
     Attributes:
         second: the smallest eigenvalue of G_L, which must be ≥ 0.
         range: the largest entry of G_T - G_T G_L⁺ G_L, which must be 0.
         schur: the smallest eigenvalue of G_K - G_T G_L⁺ G_T*, which must be ≥ 0.
         failure: says which fails, or is None.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(1))
+        >>> pair = opgp.JointProcess(kernel, kernel, cross=0.5 * kernel)
+        >>> found = pair.existence([0.0])
+        >>> bool(found), round(found.schur, 6)
+        (True, 0.75)
     """
 
     second: float

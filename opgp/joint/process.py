@@ -46,15 +46,30 @@ class _Embedded(Coupling):
 class JointProcess(gpytorch.Module):
     """Processes f and g of mean zero, with kernels K and L, and E f(s) g(t)* = cross(s, t).
 
+    Whether such a pair exists depends on the points, and is checked on those that are used.
+
     Args:
+        K: the kernel of f, with d_K outputs.
+        L: the kernel of g, with d_L outputs.
         cross: maps points (n, p) and (m, p) to (n, m, d_K, d_L). It may be a module or a kernel.
         complex: makes the pair circular complex even though the kernels are real.
 
     Attributes:
         process: the pair as one `GaussianProcess` on H ⊕ H, the outputs of f first.
-        first, second: f and g by themselves.
 
-    Whether such a pair exists depends on the points, and is checked on those that are used.
+    Raises:
+        TypeError: if K or L is not a kernel.
+        ValueError: if K or L is a difference of kernels, or has a batch shape.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(1))
+        >>> pair = opgp.JointProcess(kernel, kernel, cross=0.5 * kernel)
+        >>> given = pair.condition(second=opgp.Observations([0.0], [[2.0]]))
+        >>> round(given.first.predict([0.0]).mean.item(), 6)
+        1.0
     """
 
     def __init__(
@@ -72,10 +87,12 @@ class JointProcess(gpytorch.Module):
 
     @property
     def first(self) -> "Part":
+        """The process f by itself."""
         return Part(self, 0)
 
     @property
     def second(self) -> "Part":
+        """The process g by itself."""
         return Part(self, 1)
 
     def _picks(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -89,12 +106,26 @@ class JointProcess(gpytorch.Module):
 
     @torch.no_grad()
     def existence(self, x: ArrayLike) -> Existence:
-        """Whether the pair exists on x. The result is true or false, and says why."""
+        """Whether the pair exists on x.
+
+        Args:
+            x: m points, (m,) or (m, p).
+
+        Returns:
+            A result that is true or false, and says why.
+        """
         return existence_of(*self._blocks(x))
 
     @torch.no_grad()
     def check(self, x: ArrayLike) -> None:
-        """Raises `NoSuchProcess` unless the pair exists on x and the observed points together."""
+        """Checks that the pair exists on x and the observed points together.
+
+        Args:
+            x: m points, (m,) or (m, p).
+
+        Raises:
+            NoSuchProcess: if it does not.
+        """
         points, data = self.kernel.encode(x), self.process.data
         if data is not None:
             points = torch.cat(same_width([matching_points(points, data.x, self.kernel), data.x]))
@@ -104,7 +135,19 @@ class JointProcess(gpytorch.Module):
     def sample(
         self, x: ArrayLike, count: int = 1, *, generator: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Joint draws of f and g, (count, m, d_K) and (count, m, d_L)."""
+        """Draws f and g jointly.
+
+        Args:
+            x: m points, (m,) or (m, p).
+            count: the number of draws.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            The draws of f, (count, m, d_K), and of g, (count, m, d_L).
+
+        Raises:
+            NoSuchProcess: if the pair does not exist on x and the observed points together.
+        """
         self.check(x)
         draws = self.process.sample(x, count, generator=generator)
         d = len(self._picks(self.kernel.encode(x))[0])
@@ -112,7 +155,18 @@ class JointProcess(gpytorch.Module):
 
     @torch.no_grad()
     def is_independent(self, x: ArrayLike) -> bool:
-        """Whether f and g are independent on x, given what was observed."""
+        """Whether f and g are independent on x, given what was observed.
+
+        Args:
+            x: m points, (m,) or (m, p).
+
+        Returns:
+            True if every correlation between them, in units of the prior's deviations, is at most
+            1e-10.
+
+        Raises:
+            NoSuchProcess: if the pair does not exist on x and the observed points together.
+        """
         self.check(x)
         prior, d = self._blocks(x)
         k, _, g = split_blocks(prior, d)
@@ -121,7 +175,17 @@ class JointProcess(gpytorch.Module):
 
     @torch.no_grad()
     def conditional_covariance(self, x: ArrayLike) -> Tensor:
-        """G_K - G_T G_L⁺ G_T*, (m, d_K, m, d_K): of f on x, given g on all of x without noise."""
+        """The covariance of f on x, given g on all of x without noise.
+
+        Args:
+            x: m points, (m,) or (m, p).
+
+        Returns:
+            A tensor (m, d_K, m, d_K), which before any other observation is G_K - G_T G_L⁺ G_T*.
+
+        Raises:
+            NoSuchProcess: if the pair does not exist on x and the observed points together.
+        """
         points = self.kernel.encode(x).double()
         zeros = points.new_zeros(len(points), len(self._picks(points)[1]))
         return self.condition(second=Observations(points, zeros)).first.predict(points).covariance
@@ -130,6 +194,16 @@ class JointProcess(gpytorch.Module):
         """Whether `conditional_covariance` agrees: for one T, K1 - K2 = T (L1⁺ - L2⁺) T*.
 
         The conditional means may still differ.
+
+        Args:
+            other: another pair.
+            x: m points, (m,) or (m, p).
+
+        Returns:
+            True if they have one shape and agree to 1e-8 of the prior's variances.
+
+        Raises:
+            NoSuchProcess: if either pair does not exist on x.
         """
         own, theirs = self.conditional_covariance(x), other.conditional_covariance(x)
         if own.shape != theirs.shape:
@@ -147,6 +221,18 @@ class JointProcess(gpytorch.Module):
         """The pair given observations of f, of g or of both, at any points.
 
         L may be singular. Values without noise must then lie in the range of its Gram matrix.
+
+        Args:
+            first: observations of f, with d_K outputs.
+            second: observations of g, with d_L outputs.
+            solver: an exact solver from `opgp.solvers`; by default the cheapest.
+
+        Returns:
+            A new pair. This one does not change.
+
+        Raises:
+            NoSuchProcess: if the pair does not exist on the observed points.
+            ValueError: if the observations have the wrong number of outputs, or cannot occur.
         """
         posterior = JointProcess(self.kernel.first, self.kernel.second, cross=self.kernel.cross)
         posterior.process, posterior._lifted = self.process, self._lifted
@@ -160,7 +246,18 @@ class JointProcess(gpytorch.Module):
         return posterior
 
     def lift(self, data: Observations, part: int) -> Observations:
-        """Observations of f (`part` 0) or of g (1) as observations of the pair."""
+        """Turns observations of one process into observations of the pair.
+
+        Args:
+            data: observations of f or of g.
+            part: 0 for f, and 1 for g.
+
+        Returns:
+            Observations with d_K + d_L outputs, for `process` or for `opgp.fit`.
+
+        Raises:
+            ValueError: if `data` has another number of outputs than that process.
+        """
         data = data.map(lambda tensor: follow(tensor, self.kernel))
         picks = self._picks(data.x)[part]
         if data.d != len(picks):
@@ -190,14 +287,30 @@ def _embed(directions: Tensor | None, picks: Tensor, count: int) -> Tensor:
 
 
 class Part(NamedTuple):
-    """One process of a pair, with the methods of a `GaussianProcess`."""
+    """One process of a pair, with the methods of a `GaussianProcess`.
+
+    `JointProcess.first` and `JointProcess.second` return it. Below, d counts its own outputs.
+
+    Attributes:
+        joint: the pair.
+        position: 0 for f, and 1 for g.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(1))
+        >>> pair = opgp.JointProcess(kernel, kernel, cross=0.5 * kernel)
+        >>> pair.second.sample([0.0, 1.0], 3).shape
+        torch.Size([3, 2, 1])
+    """
 
     joint: JointProcess
     position: int
 
     @property
     def kernel(self) -> OperatorKernel:
-        """That of its prior."""
+        """The kernel of its prior."""
         return (self.joint.kernel.first, self.joint.kernel.second)[self.position]
 
     def predict(
@@ -208,7 +321,20 @@ class Part(NamedTuple):
         noise: ArrayLike | None = None,
         directions: ArrayLike | None = None,
     ) -> Prediction:
-        """As `GaussianProcess.predict`, for this process alone."""
+        """As `GaussianProcess.predict`, for this process alone.
+
+        Args:
+            x: m points, (m,) or (m, p).
+            noisy: whether to predict new observations, with their noise, in place of the process.
+            noise: the known variances of those observations, which broadcast to the result.
+            directions: vectors a, (m, d) or (m, q, d), to predict ⟨a, f(s)⟩ in place of f(s).
+
+        Returns:
+            The law of (m, d) values; with `directions`, of (m,) or (m, q).
+
+        Raises:
+            NoSuchProcess: if the pair does not exist on x and the observed points together.
+        """
         self.joint.check(x)
         points = self.kernel.encode(x)
         given = None if directions is None else as_tensor(directions, "directions")
@@ -220,11 +346,45 @@ class Part(NamedTuple):
     def sample(
         self, x: ArrayLike, count: int = 1, *, generator: torch.Generator | None = None
     ) -> Tensor:
+        """Draws this process at x.
+
+        Args:
+            x: m points, (m,) or (m, p).
+            count: the number of draws.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            The draws, (count, m, d).
+
+        Raises:
+            NoSuchProcess: if the pair does not exist on x and the observed points together.
+        """
         return self.predict(x).sample(count, generator=generator)
 
     def log_prob(self, data: Observations, *, solver: Solver | None = None) -> Tensor:
+        """The log density of observations of this process, given those that the pair has.
+
+        Args:
+            data: observations with d outputs.
+            solver: one from `opgp.solvers`; by default the cheapest exact one.
+
+        Returns:
+            A tensor with no axes.
+
+        Raises:
+            ValueError: if `data` has another number of outputs.
+        """
         return self.joint.process.log_prob(self.joint.lift(data, self.position), solver=solver)
 
     def condition(self, data: Observations, *, solver: Solver | None = None) -> "Part":
+        """Conditions the pair on observations of this process, as `JointProcess.condition`.
+
+        Args:
+            data: observations with d outputs.
+            solver: an exact solver from `opgp.solvers`; by default the cheapest.
+
+        Returns:
+            This process in the new pair, which is its `joint`.
+        """
         first, second = (None, data) if self.position else (data, None)
         return Part(self.joint.condition(first=first, second=second, solver=solver), self.position)

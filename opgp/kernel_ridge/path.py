@@ -50,11 +50,24 @@ _DENSE_COST = 12  # of a dense decomposition, in units of N³
 
 @dataclass(frozen=True, repr=False)
 class RidgePath:
-    """For each of P penalties:
+    """Ridge regressions at P penalties, which `ridge_path` returns.
 
     Attributes:
-        loo_residuals: (P, *y.shape): each row less its prediction from the others; NaN at gaps.
-        norms, objectives: (P,), as for `Ridge`.
+        kernel: a snapshot of the kernel.
+        data: the observations, with L̃ as their noise.
+        penalties: the penalties in the order given, (P,).
+        loo_residuals: each row less its prediction from the others, (P, *y.shape), with NaN at
+            gaps.
+        norms: ‖F‖ in the RKHS at each penalty, (P,).
+        objectives: the minimum of the objective at each penalty, (P,).
+
+    Examples:
+        >>> import opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> data = opgp.Observations([0.0, 0.5, 1.0, 1.5], [0.0, 0.5, 0.8, 1.0])
+        >>> path = opgp.ridge_path(RBFKernel(), data, [0.01, 1.0, 100.0])
+        >>> path.loo_residuals.shape, path[1].penalty
+        (torch.Size([3, 4]), 1.0)
     """
 
     kernel: Kernel
@@ -69,21 +82,33 @@ class RidgePath:
 
     @property
     def loo_errors(self) -> Tensor:
-        """(P,): the mean squared leave-one-out residual; for whole curves, in L²."""
+        """The mean squared leave-one-out residual, (P,); for whole curves, in L²."""
         if (space := curve_space(self.kernel, self.data)) is not None:
             return space.norm(self.loo_residuals.nan_to_num()).square().mean(1)
         return squared_modulus(self.loo_residuals).flatten(1).nanmean(1)
 
     @property
     def best_penalty(self) -> float:
+        """The penalty with the least leave-one-out error."""
         return self.penalties[self.loo_errors.argmin()].item()
 
     def __getitem__(self, i: int) -> Ridge:
-        """The regression at `penalties[i]`."""
+        """Solves the regression at one of the penalties.
+
+        Args:
+            i: a position in `penalties`.
+
+        Returns:
+            The regression at `penalties[i]`.
+        """
         return ridge(self.kernel, self.data, penalty=self.penalties[i].item())
 
     def best(self) -> Ridge:
-        """The regression with the least leave-one-out error."""
+        """Solves the regression with the least leave-one-out error.
+
+        Returns:
+            The regression at `best_penalty`.
+        """
         return self[int(self.loo_errors.argmin())]
 
 
@@ -264,6 +289,26 @@ def ridge_path(kernel: Kernel, data: Observations, penalties: ArrayLike) -> Ridg
     With a separable kernel, complete data and separable L̃ it costs O(n³ + d³), and then
     O(n² d + n d²) for each penalty. Otherwise it decomposes the dense matrices once, or solves
     each penalty by itself if fifty such solves cost less.
+
+    Args:
+        kernel: a kernel with as many outputs as the data.
+        data: the observations. Their noise is L̃; if they have none, L̃ is the identity.
+        penalties: positive numbers, (P,).
+
+    Returns:
+        The residuals, errors and norms at each penalty, and the best penalty.
+
+    Raises:
+        TypeError: if `data` is not an `Observations`.
+        ValueError: if a penalty is not positive and finite, `data` has no rows, or y cannot occur.
+        MemoryError: if the decomposition cannot fit.
+
+    Examples:
+        >>> import opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> data = opgp.Observations([0.0, 0.5, 1.0, 1.5], [0.0, 0.5, 0.8, 1.0])
+        >>> opgp.ridge_path(RBFKernel(), data, [0.01, 1.0, 100.0]).best_penalty
+        0.01
     """
     values = torch.atleast_1d(as_tensor(penalties, "penalties"))
     if (

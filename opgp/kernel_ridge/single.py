@@ -67,14 +67,27 @@ def _penalised(data: Observations, penalty: float) -> Observations:
 
 @guarded
 class Ridge:
-    """The F that minimises r* L̃⁻¹ r + penalty · ‖F‖², where r holds the residuals y - <a, F(s)>.
+    """The F that minimises r* L̃⁻¹ r + penalty · ‖F‖², where r holds the residuals y - ⟨a, F(s)⟩.
 
     It is F = Σ_j K(·, s_j) a_j c_j with c = (K̃ + penalty · L̃)⁻¹ y. If L̃ is singular, the residuals
     are confined to its range.
 
+    `ridge` makes it.
+
+    Args:
+        process: the posterior under the noise penalty · L̃.
+        penalty: the weight of ‖F‖².
+
     Attributes:
         process: the posterior under the noise penalty · L̃. Its mean is F, and they share one
             factorization and the kernel's parameters.
+
+    Examples:
+        >>> import opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> found = opgp.ridge(RBFKernel(), opgp.Observations([0.0], [2.0]))
+        >>> round(found.norm.item(), 6), round(found.objective.item(), 6)
+        (1.0, 2.0)
     """
 
     def __init__(self, process: GaussianProcess, penalty: float) -> None:
@@ -86,9 +99,18 @@ class Ridge:
     def predict(
         self, x: ArrayLike, *, directions: ArrayLike | None = None, at: ArrayLike | None = None
     ) -> Tensor:
-        """F(x), (m, d); see `GaussianProcess.predict` for the options.
+        """Evaluates F.
 
         Like the other results it has no gradient in the kernel's parameters; `process` has.
+
+        Args:
+            x: m points, (m,) or (m, p).
+            directions: vectors a, (m, d) or (m, q, d), to get ⟨a, F(s)⟩ in place of F(s).
+            at: for outputs that are curves, the positions at which to evaluate each curve.
+
+        Returns:
+            F(x), (m, d), or (m,) if y was one-dimensional. With `directions` it is (m,) or (m, q),
+            and with `at` it has a column for each position.
         """
         return self.process.detach().predict(x, directions=directions, at=at).mean
 
@@ -99,11 +121,12 @@ class Ridge:
 
     @property
     def report(self) -> Report:
+        """Which solver served the regression, and why."""
         return self._solved()[0].inverse.report
 
     @property
     def coefficients(self) -> Tensor:
-        """c, in the shape of y, with zero at its gaps."""
+        """The coefficients c, in the shape of y, with zero at its gaps."""
         given, _, solution = self._solved()
         data = given.problem.data
         values = data.layout.restore(solution[..., 0], data.values).where(data.observed, 0)
@@ -120,12 +143,12 @@ class Ridge:
 
     @property
     def norm(self) -> Tensor:
-        """‖F‖ in the RKHS."""
+        """‖F‖ in the RKHS, as a tensor with no axes."""
         return self.function.norm()
 
     @property
     def objective(self) -> Tensor:
-        """The minimum, penalty · y* c."""
+        """The minimum, penalty · y* c, as a tensor with no axes."""
         _, y, solution = self._solved()
         return self.penalty * (y.conj() * solution).sum().real
 
@@ -137,8 +160,26 @@ def ridge(
     """Kernel ridge regression. Nothing is centred, rescaled or learned.
 
     Args:
-        data: their noise, of whichever kinds, is L̃. If they have none, L̃ is the identity.
-        penalty: ≥ 0. Zero interpolates.
+        kernel: a kernel with as many outputs as the data.
+        data: the observations. Their noise, of whichever kinds, is L̃. If they have none, L̃ is the
+            identity.
+        penalty: the weight of ‖F‖², at least 0. Zero interpolates.
+        solver: an exact solver from `opgp.solvers`; by default the cheapest.
+
+    Returns:
+        The F that minimises r* L̃⁻¹ r + penalty · ‖F‖², for the residuals r.
+
+    Raises:
+        TypeError: if `data` is not an `Observations`.
+        ValueError: if `penalty` is negative or not finite, `data` has no rows or other outputs than
+            the kernel, `solver` is approximate, or y cannot occur.
+
+    Examples:
+        >>> import opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> data = opgp.Observations([0.0, 0.5, 1.0, 1.5], [0.0, 0.5, 0.8, 1.0])
+        >>> opgp.ridge(RBFKernel(), data, penalty=0.1).predict([0.25, 0.75]).shape
+        torch.Size([2])
     """
     if not 0 <= penalty < math.inf:
         raise ValueError(f"penalty must be a number ≥ 0, not {penalty}.")
