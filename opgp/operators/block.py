@@ -45,9 +45,25 @@ class BlockOperator(ExactOperator):
     scaling, congruence, added noise, and slices that take some outputs at some points. It may be
     complex: then every method either conjugates where it must, or raises.
 
+    `OperatorKernel.gram` returns one, of shape (..., nd, me). It is a `LinearOperator`, whose
+    `solve`, `inv_quad` and `logdet` are exact at any size. To make one, use `of` or `from_dense`.
+
+    Args:
+        *tensors: those of each term in turn, and then the noise blocks if there are any.
+        kinds: the class of each term.
+
     Attributes:
         terms: the summands.
         noise: None, or the noise blocks, (..., n, d, d) or shared as (..., 1, d, d).
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> gram = kernel.gram([0.0, 1.0, 2.0]).add_noise(0.1 * torch.eye(2))
+        >>> gram.shape, gram.solve(torch.ones(6, dtype=torch.float64)).shape
+        (torch.Size([6, 6]), torch.Size([6]))
     """
 
     def __init__(self, *tensors: Tensor, kinds: tuple[type[Term], ...]) -> None:
@@ -64,12 +80,31 @@ class BlockOperator(ExactOperator):
 
     @classmethod
     def of(cls, terms: Iterable[Term], noise: Tensor | None = None) -> "BlockOperator":
+        """Makes the sum of some terms.
+
+        Args:
+            terms: one or more terms of the same shape, as from `OperatorKernel.terms`.
+            noise: None, or blocks on the diagonal, (..., n, d, d) or shared as (..., 1, d, d).
+
+        Returns:
+            The operator.
+        """
         terms = tuple(terms)
         tensors = tensors_of(terms) + ([] if noise is None else [noise])
         return cls(*tensors, kinds=tuple(map(type, terms)))
 
     @classmethod
     def from_dense(cls, matrix: Tensor, d: int = 1, e: int = 1) -> "BlockOperator":
+        """Wraps a matrix.
+
+        Args:
+            matrix: the values, (..., nd, me), point-major.
+            d: the number of outputs for each point of the rows.
+            e: the number for each point of the columns.
+
+        Returns:
+            An operator with one dense term.
+        """
         rows, columns = matrix.shape[-2:]
         return cls.of(
             [DenseTerm(matrix.unflatten(-1, (columns // e, e)).unflatten(-3, (rows // d, d)))]
@@ -77,7 +112,7 @@ class BlockOperator(ExactOperator):
 
     @property
     def block_shape(self) -> tuple[int, int, int, int]:
-        """(points, outputs) of the rows, then of the columns."""
+        """The sizes (n, d, m, e): points and outputs of the rows, then of the columns."""
         return self.terms[0].shape
 
     @property
@@ -112,6 +147,14 @@ class BlockOperator(ExactOperator):
     # Values
 
     def to_dense(self) -> Tensor:
+        """Forms the matrix.
+
+        Returns:
+            A tensor (..., nd, me).
+
+        Raises:
+            MemoryError: if it cannot fit.
+        """
         size = 2 * self.shape.numel() * self.dtype.itemsize
         require_memory(size, self.device, "This dense matrix", "Use `@` or `solve`, or slice it.")
         values = total(term.dense() for term in self.terms)
@@ -136,6 +179,15 @@ class BlockOperator(ExactOperator):
         return result.flatten(-3, -2)
 
     def matmul(self, other: Tensor | LinearOperator) -> Tensor | LinearOperator:
+        """Multiplies from the left, as `@` does, term by term.
+
+        Args:
+            other: a vector (me,), or a matrix or operator (..., me, k).
+
+        Returns:
+            The product, (..., nd) or (..., nd, k): a tensor if `other` is one, and else an
+            operator.
+        """
         if isinstance(other, Tensor):
             return self._matmul(other)
         if self.dtype.is_complex or other.dtype.is_complex:
@@ -163,19 +215,37 @@ class BlockOperator(ExactOperator):
         return self._transform(lambda term: term.transpose(), lambda noise: noise.mT)
 
     def conj(self) -> "BlockOperator":
+        """Conjugates every entry.
+
+        Returns:
+            An operator of the same shape and structure.
+        """
         return self._map(torch.conj)
 
     @property
     def mH(self) -> "BlockOperator":
+        """The conjugate transpose, with the same structure."""
         return self.mT.conj()
 
     def real_form(self) -> "BlockOperator":
-        """R(self), with rows ordered by (point, output, re/im). Separable terms stay separable."""
+        """The real matrix that acts on real and imaginary parts as this one acts.
+
+        Returns:
+            An operator (..., 2nd, 2me), ordered by (point, output, re/im). Separable terms stay
+            separable.
+        """
         noise = None if self.noise is None else real_form(self.noise)
         return self.of((part for term in self.terms for part in term.real_form()), noise)
 
     def congruence(self, transform: Tensor) -> "BlockOperator":
-        """Each block M becomes T* M T."""
+        """Turns each (d, d) block M into T* M T.
+
+        Args:
+            transform: T, (d, k).
+
+        Returns:
+            An operator (..., nk, mk).
+        """
         left = transform.mH
         return self._transform(lambda t: t.congruence(left, left), lambda n: sandwich(left, n))
 
@@ -199,7 +269,14 @@ class BlockOperator(ExactOperator):
         return self._like(self.to_dense().sum(dim))
 
     def add_noise(self, blocks: Tensor) -> "BlockOperator":
-        """Adds (d, d) blocks on the diagonal: one for all points, or (..., n, d, d)."""
+        """Adds blocks on the diagonal.
+
+        Args:
+            blocks: one for all points, (d, d), or one for each, (..., n, d, d).
+
+        Returns:
+            A new operator, with the same terms.
+        """
         blocks = with_precision(blocks[None] if blocks.ndim == 2 else blocks, self.dtype)
         return self.of(self.terms, blocks if self.noise is None else self.noise + blocks)
 
@@ -274,7 +351,15 @@ class BlockOperator(ExactOperator):
         return self.to(dtype)
 
     def to(self, *args: Any, **kwargs: Any) -> "BlockOperator":
-        """Moves it or changes its precision. A complex operator stays complex."""
+        """Moves it or changes its precision. A complex operator stays complex.
+
+        Args:
+            *args: a device or a dtype, as for `Tensor.to`.
+            **kwargs: the same by keyword.
+
+        Returns:
+            The converted operator.
+        """
         target = self._args[0].real.new_empty(0).to(*args, **kwargs)
         if target.is_complex():
             return self._map(lambda tensor: tensor.to(target))

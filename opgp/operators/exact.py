@@ -75,6 +75,19 @@ class ExactOperator(LinearOperator):
         return [stack.reshape((*batch, *stack.shape[1:])) for stack in stacks]
 
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
+        """Solves exactly with this Hermitian positive matrix A, (..., N, N).
+
+        Args:
+            right_tensor: the right-hand sides R, (N,) or (..., N, k).
+            left_tensor: None, or a matrix L, (..., j, N).
+
+        Returns:
+            A⁻¹ R, in the shape of R; or L A⁻¹ R.
+
+        Raises:
+            RuntimeError: if A is not square, or R does not fit it.
+            NotPositiveDefinite: if A is not positive semidefinite.
+        """
         is_vector = right_tensor.ndim == 1
         rhs = right_tensor[:, None] if is_vector else right_tensor
         (result,) = self._each(lambda inverse, y: (inverse.solve(y).flatten(0, 1),), rhs)
@@ -84,6 +97,21 @@ class ExactOperator(LinearOperator):
     def inv_quad_logdet(
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Tensor | None, Tensor | None]:
+        """The two terms of a Gaussian log density, exactly, for this matrix A.
+
+        Args:
+            inv_quad_rhs: None, or columns R, (N,) or (..., N, k).
+            logdet: whether to return log det A.
+            reduce_inv_quad: whether to sum over the columns.
+
+        Returns:
+            A pair. The first is r* A⁻¹ r for the columns r, (...,) if summed and else (..., k). The
+            second is log det A, (...,). Each is None if it was not asked for.
+
+        Raises:
+            RuntimeError: if A is not square, or R does not fit it.
+            ValueError: if R holds NaN.
+        """
         rhs = inv_quad_rhs
         if rhs is None:
             rhs = torch.zeros(self.shape[-1], dtype=self.dtype, device=self.device)
@@ -113,7 +141,11 @@ class ExactOperator(LinearOperator):
         return RootLinearOperator(half_solve(factor, identity(self.shape[-1], factor)).mT)
 
     def eigvalsh(self) -> Tensor:
-        """Ascending, and not clamped at zero."""
+        """The eigenvalues of this Hermitian matrix, from its dense form.
+
+        Returns:
+            A tensor (..., N), ascending and not clamped at zero.
+        """
         return torch.linalg.eigvalsh(self.to_dense())
 
     @real_only

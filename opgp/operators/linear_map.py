@@ -22,6 +22,21 @@ class LinearMap(ExactOperator):
     """A real or complex matrix, given by what it and its adjoint do to columns.
 
     Products, sums, `mH` and slices stay lazy. `@` applies it, and `to_dense` forms it.
+
+    The factors and maps of `opgp.dilation` have this type. It is a `LinearOperator`.
+
+    Args:
+        like: an empty tensor of its dtype and device.
+        size: its shape, (rows, columns).
+        action: maps a tensor (columns, k) to its product with the matrix, (rows, k).
+        adjoint: does the same for the conjugate transpose, from (rows, k) to (columns, k).
+
+    Examples:
+        >>> import torch, opgp
+        >>> from opgp.operators import LinearMap
+        >>> row = LinearMap.of(torch.tensor([[3.0, 4.0]]))
+        >>> (row @ row.mH).to_dense().item()
+        25.0
     """
 
     def __init__(
@@ -33,6 +48,14 @@ class LinearMap(ExactOperator):
 
     @classmethod
     def of(cls, matrix: "Tensor | LinearMap") -> "LinearMap":
+        """Wraps a matrix.
+
+        Args:
+            matrix: a tensor (rows, columns), or a `LinearMap`, which is returned as it is.
+
+        Returns:
+            The lazy map.
+        """
         if isinstance(matrix, LinearMap):
             return matrix
         return cls(
@@ -44,7 +67,14 @@ class LinearMap(ExactOperator):
 
     @classmethod
     def diagonal_of(cls, weights: Tensor) -> "LinearMap":
-        """For real weights."""
+        """Makes a diagonal matrix.
+
+        Args:
+            weights: its real diagonal, (r,).
+
+        Returns:
+            The lazy map, (r, r).
+        """
         scale = weights[:, None].mul
         return cls(weights.new_empty(0), size=(len(weights),) * 2, action=scale, adjoint=scale)
 
@@ -64,6 +94,17 @@ class LinearMap(ExactOperator):
         return LinearMap(self._args[0] + other._args[0], **parts)
 
     def matmul(self, other: Any) -> Any:
+        """Multiplies from the left, as `@` does.
+
+        Args:
+            other: a vector (columns,), a tensor (..., columns, k), or an operator (columns, k).
+
+        Returns:
+            A tensor (rows,) or (..., rows, k); or, for an operator, a lazy map (rows, k).
+
+        Raises:
+            ValueError: if the shapes do not fit.
+        """
         if isinstance(other, Tensor):
             return self._matmul(other)
         inner = self.of(other if isinstance(other, LinearMap) else other.to_dense())
@@ -101,6 +142,7 @@ class LinearMap(ExactOperator):
 
     @property
     def mH(self) -> "LinearMap":
+        """The conjugate transpose, which is lazy too."""
         size = self.shape[1], self.shape[0]
         return LinearMap(self._args[0], size=size, action=self._adjoint, adjoint=self._action)
 
@@ -133,6 +175,14 @@ class LinearMap(ExactOperator):
         return self._getitem(slice(None), columns).to_dense()[row_index, slot]
 
     def to_dense(self) -> Tensor:
+        """Forms the matrix.
+
+        Returns:
+            A tensor (rows, columns).
+
+        Raises:
+            MemoryError: if it cannot fit.
+        """
         size = 4 * self.shape.numel() * self.dtype.itemsize
         require_memory(size, self.device, "This dense matrix", "Apply it with `@`, or slice it.")
         if self.shape[0] < self.shape[1]:
