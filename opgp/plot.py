@@ -87,10 +87,31 @@ def predictions(
     """Each output against one input: the mean, a band, and the data if there is no other input.
 
     Args:
-        x: where to predict. By default across the data, with other inputs at their medians.
+        model: a model with d outputs, as from `opgp.fit`.
+        x: where to predict, (m,), (m, p) or a table. By default across the data, with other inputs
+            at their medians.
         along: the input on the horizontal axis, by name or position, if there are several.
-        outputs: which to show, by name or position.
+        outputs: which to show, by name or position; by default all.
+        level: the probability of the band, between 0 and 1.
         noisy: whether the band is for new observations.
+        axes: a matplotlib `Axes` for each output shown. By default a new figure is made.
+
+    Returns:
+        The figure, with a panel for each output.
+
+    Raises:
+        ValueError: if there are several inputs and no `along`, a name or position is unknown,
+            `axes` has the wrong length, or a new figure would have over 24 panels.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels, plot
+        >>> x = torch.linspace(0, 3, 6, dtype=torch.float64)
+        >>> data = opgp.Observations(x, torch.stack([x.sin(), x.cos()], 1))
+        >>> model = opgp.ExactModel(data, kernels.Separable(RBFKernel(), torch.eye(2)))
+        >>> len(plot.predictions(model).axes)
+        2
     """
     known, inputs, names = model.data.x, model.schema.inputs, _names(model)
     if along is None and known.shape[1] > 1:
@@ -146,6 +167,26 @@ def correlations(model: ExactModel, *, axes: Any = None) -> Figure:
     """Between the outputs at a point: of the signal, averaged over the data, and of learned noise.
 
     For a complex model it shows their moduli.
+
+    Args:
+        model: a model with d outputs, as from `opgp.fit`.
+        axes: a matplotlib `Axes` for each panel. By default a new figure is made.
+
+    Returns:
+        The figure, with a panel for the signal and, if noise was learned, one for the noise.
+
+    Raises:
+        ValueError: if `axes` has the wrong length.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels, plot
+        >>> x = torch.linspace(0, 3, 6, dtype=torch.float64)
+        >>> data = opgp.Observations(x, torch.stack([x.sin(), x.cos()], 1))
+        >>> model = opgp.ExactModel(data, kernels.Separable(RBFKernel(), torch.eye(2)))
+        >>> plot.correlations(model).axes[0].get_title()
+        'Signal'
     """
     x = some(model.prior.problem(model.data).x, 100)[:, None]
     matrices = {
@@ -180,6 +221,29 @@ def calibration(
     """How often intervals hold new observations, against how often they should, for each output.
 
     It uses the held-out x and y, with their known `noise`, or else leaves each row out in turn.
+
+    Args:
+        model: a model with d outputs, as from `opgp.fit`.
+        x: held-out points, (m,), (m, p) or a table.
+        y: the values there, (m,), (m, d) or a table, with NaN for gaps.
+        noise: the known variances of those values.
+        axes: one matplotlib `Axes` to draw on. By default a new figure is made.
+
+    Returns:
+        The figure, with a curve for each output. A calibrated model follows the diagonal.
+
+    Raises:
+        ValueError: if only one of x and y is given, or y has the wrong shape.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels, plot
+        >>> x = torch.linspace(0, 3, 6, dtype=torch.float64)
+        >>> data = opgp.Observations(x, torch.stack([x.sin(), x.cos()], 1))
+        >>> model = opgp.ExactModel(data, kernels.Separable(RBFKernel(), torch.eye(2)))
+        >>> plot.calibration(model).axes[0].get_xlabel()
+        'probability of the interval'
     """
     if (x is None) != (y is None):
         raise ValueError("Pass both x and y, or neither.")
@@ -213,6 +277,25 @@ def vector_field(model: ExactModel, *, arrows: int = 20, axes: Any = None) -> Fi
     """The first two outputs as arrows over the first two inputs, on the deviation of that vector.
 
     The data are in red. Further inputs are held at their medians.
+
+    Args:
+        model: a model with d outputs, as from `opgp.fit`.
+        arrows: the number of arrows along each side.
+        axes: one matplotlib `Axes` to draw on. By default a new figure is made.
+
+    Returns:
+        The figure.
+
+    Raises:
+        ValueError: if the model is complex, or has fewer than two inputs or two outputs.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from opgp import kernels, plot
+        >>> x = torch.rand(6, 2, dtype=torch.float64)
+        >>> model = opgp.ExactModel(opgp.Observations(x, x), kernels.CurlFree())
+        >>> plot.vector_field(model, arrows=4).axes[0].get_xlabel()
+        'x[0]'
     """
     known = model.data.x
     if min(known.shape[1], model.data.d) < 2 or model.complex:
@@ -246,6 +329,30 @@ def trajectories(
     """Expectation values of predicted states against a column of s, with bands.
 
     By default each qubit has a panel with its three Bloch components. `operators` share one panel.
+
+    Args:
+        states: as from `StateModel.predict`.
+        operators: what to show, as for `States.expect`.
+        along: the column of s on the horizontal axis.
+        level: the probability of the band, between 0 and 1.
+        axes: a matplotlib `Axes` for each panel. By default a new figure is made.
+
+    Returns:
+        The figure.
+
+    Raises:
+        ValueError: if the subsystems are not qubits and no operators are given, or `axes` has the
+            wrong length.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels, plot, quantum
+        >>> data = quantum.Measurements.from_states([0.0, 1.0], [[1, 0], [0.6, 0.8]], errors=0.1)
+        >>> fixed = kernels.Separable(RBFKernel(), torch.eye(3)).requires_grad_(False)
+        >>> model = quantum.fit_states(data, kernel=fixed, excess_noise=False)
+        >>> plot.trajectories(model.predict([0.0, 0.5, 1.0])).axes[0].get_ylabel()
+        'qubit 0'
     """
     count = len(states.space.dims)
     if operators is not None:

@@ -54,7 +54,19 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return validate_data(self, X, dtype=np.float64, reset=False)
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """R², averaged over the outputs, on the values of y that are not NaN."""
+        """R², averaged over the outputs, on the values of y that are not NaN.
+
+        Args:
+            X: points, (m, p).
+            y: the true values, (m,) or (m, d), with NaN for gaps.
+            sample_weight: None, a number, or a weight for each row, (m,).
+
+        Returns:
+            The average over the outputs that have at least two values, or NaN if none has.
+
+        Raises:
+            ValueError: if a shape does not fit, a weight is negative, or all weights are zero.
+        """
         found = self.predict(X)
         found, truth = (v.reshape(len(v), -1).T for v in (found, check_array(y, **_TARGETS)))
         if found.shape != truth.shape:
@@ -77,8 +89,29 @@ class GaussianProcessRegressor(_Regressor):
     Like scikit-learn's own Gaussian process, it treats y of shape (n, 1) as (n,), and it takes no
     `sample_weight`. The known variances `noise` say how much each row counts.
 
+    Args:
+        kernel: a scalar or operator-valued kernel, of which a copy is trained. By default a few are
+            compared.
+        mean: a constant, function or module; by default as for `opgp.fit`.
+        noise: known variances, in the units of y². Those that vary by row are better passed to
+            `fit`.
+        excess_noise: whether to learn a noise covariance on top of the known noise.
+        output_transform: "log" to model log y.
+        solver: one from `opgp.solvers`; by default the cheapest exact one.
+        max_steps: the limit on the optimiser's steps, as for `opgp.fit`.
+
     Attributes:
         model_: the fitted `ExactModel`.
+
+    Examples:
+        >>> import opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp.sklearn import GaussianProcessRegressor
+        >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0.0, 0.8, 0.9, 0.1]
+        >>> regressor = GaussianProcessRegressor(RBFKernel()).fit(X, y)
+        >>> mean, deviation = regressor.predict([[0.5], [1.5]], return_std=True)
+        >>> mean.shape, deviation.shape
+        ((2,), (2,))
     """
 
     def __init__(
@@ -96,7 +129,21 @@ class GaussianProcessRegressor(_Regressor):
         self.output_transform, self.solver, self.max_steps = output_transform, solver, max_steps
 
     def fit(self, X: ArrayLike, y: ArrayLike, noise: ArrayLike | None = None) -> Self:
-        """`noise` gives known variances for each row or value, which a search splits with X."""
+        """Learns the model, and keeps it as `model_`.
+
+        Args:
+            X: points, (n, p).
+            y: values, (n,) or (n, d), with NaN for gaps.
+            noise: known variances for each row or value, which a search splits with X. They replace
+                the constructor's `noise`.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            ValueError: if X is not finite, y is infinite, or their lengths differ; and as
+                `opgp.fit` does.
+        """
         noise = self.noise if noise is None else noise
         if noise is not None:  # matched by name while y has names
             noise = Schema.of(None, y, None).arrays(np.zeros(len(y)), y, noise, None).noise
@@ -115,13 +162,21 @@ class GaussianProcessRegressor(_Regressor):
     def predict(
         self, X: ArrayLike, return_std: bool = False, return_cov: bool = False, noisy: bool = False
     ) -> Any:
-        """The mean at X, (m, d), and on request the deviations or each output's covariance.
+        """Predicts at new points. With one output, every result lacks the axis d.
 
-        Those are (m, d) and (m, m, d). With one output, every result lacks the axis d. They
-        describe the function itself, or if `noisy` new observations.
+        Args:
+            X: points, (m, p).
+            return_std: whether to return the standard deviations too.
+            return_cov: whether to return each output's covariance between the points too.
+            noisy: whether to describe new observations, in place of the function itself.
+
+        Returns:
+            The mean, (m, d); or a pair of it and the deviations, (m, d), or the covariances,
+            (m, m, d).
 
         Raises:
-            ValueError: if both are requested.
+            ValueError: if both are requested, or X has other columns than in `fit`.
+            NotFittedError: if `fit` has not been called.
         """
         if return_std and return_cov:
             raise ValueError("At most one of return_std and return_cov can be requested.")
@@ -134,7 +189,19 @@ class GaussianProcessRegressor(_Regressor):
         return (mean, _by_output(law.stddev, 1)) if return_std else mean
 
     def sample_y(self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
-        """Joint draws of the function, (m, d, n_samples), or (m, n_samples) for one output."""
+        """Draws the function jointly at X.
+
+        Args:
+            X: points, (m, p).
+            n_samples: the number of draws.
+            random_state: a seed, a `numpy.random.RandomState`, or None for NumPy's global one.
+
+        Returns:
+            An array (m, d, n_samples), or (m, n_samples) for one output.
+
+        Raises:
+            NotFittedError: if `fit` has not been called.
+        """
         x, seed = self._new_points(X), int(check_random_state(random_state).randint(2**31))
         draws = self.model_.predict(x).sample(
             n_samples, generator=torch.Generator().manual_seed(seed)
@@ -150,9 +217,18 @@ class RidgeRegressor(_Regressor):
         alpha: the penalty.
         lengthscale: of the default kernel, as a multiple of √p deviations of each column.
         fit_intercept: whether to take each output's mean out first.
+        solver: an exact solver from `opgp.solvers`; by default the cheapest.
 
     Attributes:
         ridge_: the fit of y less `intercept_`.
+        intercept_: each output's weighted mean, (d,) or (); zero without `fit_intercept`.
+
+    Examples:
+        >>> import opgp
+        >>> from opgp.sklearn import RidgeRegressor
+        >>> regressor = RidgeRegressor(alpha=0.1).fit([[0.0], [1.0]], [[0.0, 1.0], [1.0, 3.0]])
+        >>> regressor.predict([[0.5]]).round(6).tolist()
+        [[0.5, 2.0]]
     """
 
     def __init__(
@@ -171,10 +247,13 @@ class RidgeRegressor(_Regressor):
         """Minimises Σ_i w_i ‖y_i - F(x_i)‖² + alpha ‖F‖², as `KernelRidge` does.
 
         Args:
-            X: (n, p).
-            y: (n,) or (n, d).
-            sample_weight: w, a number or (n,). A row of weight k counts as k rows, in the
-                intercept and the default lengthscales too.
+            X: points, (n, p).
+            y: values, (n,) or (n, d), with NaN for gaps.
+            sample_weight: w, a number or (n,). A row of weight k counts as k rows, in the intercept
+                and the default lengthscales too.
+
+        Returns:
+            This estimator.
 
         Raises:
             ValueError: if a weight is negative or all are zero, or `lengthscale` is not positive.
@@ -205,7 +284,17 @@ class RidgeRegressor(_Regressor):
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """F(X) plus the intercept, (m,) or (m, d) as y was. As in `KernelRidge`, d may be 1."""
+        """Predicts at new points.
+
+        Args:
+            X: points, (m, p).
+
+        Returns:
+            F(X) plus the intercept, (m,) or (m, d) as y was. As in `KernelRidge`, d may be 1.
+
+        Raises:
+            NotFittedError: if `fit` has not been called.
+        """
         x = self._new_points(X)
         return self.ridge_.predict(x).numpy(force=True) + self.intercept_
 

@@ -19,8 +19,21 @@ def check_kernel(
     on subsets, as a lazy operator and through GPyTorch; and have finite gradients in its
     parameters that match finite differences.
 
+    Args:
+        kernel: an operator-valued kernel, or a GPyTorch kernel. It is not changed.
+        x: points, (n,) or (n, p), or of any kind that the kernel encodes.
+        trials: how many random settings of the parameters to try.
+        generator: the source of those settings. Without one they are always the same.
+
     Raises:
         AssertionError: naming the property that fails.
+
+    Examples:
+        >>> import opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), opgp.Covariance(2))
+        >>> opgp.testing.check_kernel(kernel, [0.0, 0.4, 1.0], trials=1)
     """
     generator = generator or torch.Generator().manual_seed(0)
     copy = independent_copy(as_operator_kernel(kernel)).double()

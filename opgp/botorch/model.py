@@ -53,6 +53,17 @@ class Model(BaseModel, FantasizeMixin):
     Raises:
         TypeError: if `model` is not an `ExactModel`.
         ValueError: if it is complex, or its noise is a kernel or acts on only some rows.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> from opgp.botorch import Model
+        >>> x = torch.linspace(0, 3, 6, dtype=torch.float64)
+        >>> data = opgp.Observations(x, torch.stack([x.sin(), x.cos()], 1))
+        >>> model = opgp.ExactModel(data, kernels.Separable(RBFKernel(), torch.eye(2)))
+        >>> Model(model).posterior(torch.rand(5, 3, 1)).mean.shape
+        torch.Size([5, 3, 2])
     """
 
     noise: Tensor
@@ -92,10 +103,12 @@ class Model(BaseModel, FantasizeMixin):
 
     @property
     def num_outputs(self) -> int:
+        """The number of outputs, d."""
         return len(self._outputs)
 
     @property
     def batch_shape(self) -> torch.Size:
+        """The batch axes of any fantasies; empty if there are none."""
         return torch.Size() if self.fantasies is None else self.fantasies.y.shape[:-2]
 
     @property
@@ -155,7 +168,14 @@ class Model(BaseModel, FantasizeMixin):
         return result if posterior_transform is None else posterior_transform(result, X=X)
 
     def forward(self, X: Tensor) -> MultivariateNormal:
-        """The Gaussian law at X, (..., m, p), without noise. Under a transform, that of log y."""
+        """The Gaussian law without noise. Under a transform, it is that of log y.
+
+        Args:
+            X: points, (..., m, p).
+
+        Returns:
+            A distribution with a mean of shape (..., m, d), or (..., m) for one output.
+        """
         return self._gaussian(X, None, False).distribution
 
     def condition_on_observations(
@@ -166,10 +186,14 @@ class Model(BaseModel, FantasizeMixin):
         It is meant for a few points. For real data, and for gaps, wrap `model.update` instead.
 
         Args:
-            X: (..., n, p).
-            Y: (..., n, d). The batch axes of all arguments and of this model broadcast.
+            X: the points, (..., n, p).
+            Y: the values, (..., n, d). The batch axes of all arguments and of this model broadcast.
             noise: variances in the units of y², which broadcast to (..., n, d). They are all the
                 noise that Y has. By default it has the model's `noise`.
+            **_: further options of BoTorch, which are ignored.
+
+        Returns:
+            The new model, whose `batch_shape` is that broadcast shape.
 
         Raises:
             ValueError: if Y is not finite, a variance is negative, or a shape does not fit.
@@ -195,6 +219,12 @@ class Model(BaseModel, FantasizeMixin):
 
     def subset_output(self, idcs: list[int]) -> "Model":
         """A model of those outputs alone, in that order. It keeps what the others revealed.
+
+        Args:
+            idcs: the positions of the outputs to keep.
+
+        Returns:
+            A new model with `len(idcs)` outputs.
 
         Raises:
             ValueError: if `idcs` is empty.
