@@ -37,7 +37,9 @@ class NoiseSource(NamedTuple):
 
 
 class Observations:
-    """Numbers y = <a, f(s)> + noise, where <a, b> = a* b. The arrays are copied.
+    """Numbers y = ⟨a, f(s)⟩ + noise, where ⟨a, b⟩ = a* b. The arrays are copied.
+
+    The three kinds of noise add up.
 
     Args:
         x: points, (n,) or (n, p).
@@ -50,7 +52,24 @@ class Observations:
         noise_kernel: of noise on H that is correlated across points. Observations that are given
             the same kernel object share one draw of it.
 
-    The three kinds of noise add up.
+    Attributes:
+        x: the points, (n, p).
+        y: the values, (n,) or (n, q). Further axes of a row are flattened.
+        directions: None, or the vectors a, (n, q, d).
+        noise: None, or the known variances, (n, q) or shared as (1, q).
+        noise_covariance: None, or the known covariances, (n, d, d) or shared as (1, d, d).
+
+    Raises:
+        TypeError: if an array does not hold numbers, x or `noise` is complex, or `noise_kernel` is
+            not a kernel.
+        ValueError: if the shapes do not fit, x is not finite, y is infinite or all NaN, a variance
+            is negative, a covariance is not positive semidefinite, or single precision merges the
+            points.
+
+    Examples:
+        >>> import math, opgp
+        >>> opgp.Observations([0.0, 1.0], [[1.0, 2.0], [3.0, math.nan]], noise=0.1)
+        Observations(3 values in 2 rows, 2 outputs)
     """
 
     def __init__(
@@ -103,11 +122,12 @@ class Observations:
 
     @property
     def values(self) -> Tensor:
-        """y as (n, q)."""
+        """The values y as (n, q), with NaN at the gaps."""
         return self.y[:, None] if self.y.ndim == 1 else self.y
 
     @property
     def observed(self) -> Tensor:
+        """Which of `values` are not gaps, as booleans (n, q)."""
         return ~self.values.isnan()
 
     @property
@@ -117,16 +137,17 @@ class Observations:
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        """Of f at one point: () for a plain one-dimensional y."""
+        """The shape of f at one point, which is () for a plain one-dimensional y."""
         return self._shape if self.directions is None else (self.d,)
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        """Of one row of y, as it was given."""
+        """The shape of one row of y, as it was given."""
         return self._shape
 
     @property
     def has_known_noise(self) -> bool:
+        """Whether any known variance or covariance is not zero."""
         return any(t is not None and bool(t.any()) for t in (self.noise, self.noise_covariance))
 
     @property
@@ -152,7 +173,14 @@ class Observations:
         return result
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Observations":
-        """A copy with `function` applied to each tensor, as for a move to another device."""
+        """A copy with `function` applied to each tensor, as for a move to another device.
+
+        Args:
+            function: from a tensor to one of the same shape. Its results are not checked.
+
+        Returns:
+            The new observations, which share any noise modules with these.
+        """
         result = copy.copy(self)
         vars(result).pop("layout", None)
         for name in self._FIELDS:
@@ -177,7 +205,14 @@ class Observations:
         return result
 
     def take(self, rows: Tensor) -> "Observations":
-        """Those rows."""
+        """Selects rows, with their directions and noise.
+
+        Args:
+            rows: a tensor of positions, (k,), or a boolean mask, (n,).
+
+        Returns:
+            The observations of those rows.
+        """
         result = self.map(lambda tensor: tensor[rows] if len(tensor) == len(self) else tensor)
         result.sources = tuple(
             NoiseSource(module, mask if mask is None else mask[rows])

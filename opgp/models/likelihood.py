@@ -33,7 +33,13 @@ class GaussianNoise(_GaussianLikelihoodBase):
     """Learned noise on H, drawn anew for each row, on top of any known noise of the data.
 
     Args:
-        covariance: an `opgp.Covariance` or other coupling, or None to add nothing.
+        covariance: an `opgp.Covariance` or other coupling of the d outputs, or None to add nothing.
+
+    Examples:
+        >>> import opgp
+        >>> likelihood = opgp.GaussianNoise(opgp.Covariance(2))
+        >>> likelihood.covariance.matrix.shape
+        torch.Size([2, 2])
     """
 
     def __init__(self, covariance: Coupling | None) -> None:
@@ -41,6 +47,7 @@ class GaussianNoise(_GaussianLikelihoodBase):
 
     @property
     def covariance(self) -> Coupling | None:
+        """The coupling whose `matrix` is the (d, d) noise covariance, or None."""
         return self.noise_covar
 
     def _shaped_noise_covar(self, shape: torch.Size, *params: Any, **kwargs: Any) -> LinearOperator:
@@ -56,6 +63,17 @@ class GaussianNoise(_GaussianLikelihoodBase):
     def marginal(
         self, function_dist: MultivariateNormal, *args: Any, **kw: Any
     ) -> MultivariateNormal:
+        """Adds the noise to a Gaussian law. Calling the likelihood on a law does this.
+
+        Args:
+            function_dist: the law of the values, (n,) or (n, d); if complex, of their parts,
+                (n, 2d).
+            *args: ignored.
+            **kw: ignored.
+
+        Returns:
+            The law of the observations, of the same type and shape.
+        """
         if self.covariance is None:
             return function_dist
         mean, covariance = function_dist.mean, function_dist.lazy_covariance_matrix

@@ -74,7 +74,22 @@ def log_of(data: Observations, levels: Tensor | None = None) -> Observations:
 
 @guarded
 class LogNormalPrediction(Prediction):
-    """The law of exp(g) for a Gaussian g, which is `.log`."""
+    """The law of exp(g) for a Gaussian g, which is `.log`.
+
+    A model with transform="log" predicts it. It has all the members of a `Prediction`, in the units
+    of y, except that reading `distribution` raises `TypeError`.
+
+    Args:
+        log: the Gaussian law of the logarithms.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> data = opgp.Observations([0.0, 1.0], [1.0, 10.0])
+        >>> law = opgp.ExactModel(data, RBFKernel(), transform="log").predict([0.5])
+        >>> bool(law.mean > law.median), torch.equal(law.median, law.log.mean.exp())
+        (True, True)
+    """
 
     def __init__(self, log: Prediction) -> None:
         super().__init__(log._mean, log._covariance, log._draw, shape=log._shape, batch=log._points)
@@ -86,10 +101,12 @@ class LogNormalPrediction(Prediction):
 
     @property
     def mean(self) -> Tensor:
+        """The mean exp(μ + σ²/2) of each value, (m, d), where g has μ and σ²."""
         return self._shaped(self._expected)
 
     @property
     def median(self) -> Tensor:
+        """The median exp(μ) of each value, (m, d)."""
         return self.log.mean.exp()
 
     def _second_moments(self, extent: Extent) -> Tensor:

@@ -20,6 +20,30 @@ class Paths:
     """`count` fixed functions. Calling it at m points gives (count, m, d), differentiably in them.
 
     It is a snapshot of the process, and carries no gradient to its parameters.
+
+    `sample_paths` makes it; there is no need to call the constructor.
+
+    Args:
+        kernel: the kernel of the prior.
+        mean: the mean of the prior.
+        given: the factored observations of a posterior, or None for a prior.
+        count: the number of functions.
+        features: the number of random frequencies for each stationary scalar kernel, or None.
+        anchors: the points of an orthonormal expansion, (k,) or (k, p), or None.
+        complex: whether the draws are complex even though the kernel is real.
+        generator: the source of random numbers; by default torch's global one.
+
+    Raises:
+        ValueError: if both `features` and `anchors` are given, or a count is not positive.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> paths = opgp.GaussianProcess(kernel).sample_paths(4, features=16)
+        >>> paths([0.0, 1.0, 2.0]).shape, torch.equal(paths([0.5]), paths([0.5]))
+        (torch.Size([4, 3, 2]), True)
     """
 
     @guarded
@@ -93,6 +117,18 @@ class Paths:
         return torch.cat([self._prior(x[rows]) for rows in slices(len(x), 1024)])
 
     def __call__(self, x: ArrayLike) -> Tensor:
+        """Evaluates every function.
+
+        Args:
+            x: m points, (m,) or (m, p).
+
+        Returns:
+            The values, (count, m, d). If the process has seen data, each has the shape of their
+            outputs, so that a one-dimensional y gives (count, m).
+
+        Raises:
+            ValueError: if x is not finite, or has other columns than the earlier points.
+        """
         points = self._points(x, "x")
         if self._prior is None:
             self._prepare(points, False)

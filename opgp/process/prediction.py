@@ -34,6 +34,27 @@ class Prediction:
     draws. The batches are independent.
 
     A complex prediction is circular, and its variance is E|f - mean|².
+
+    The `predict` methods make it; there is no need to call the constructor.
+
+    Args:
+        mean: the mean, (m, d).
+        covariance: a function that computes the second moments to the extent asked for.
+        draw: a function from a count and a generator to centred draws, (count, m, d).
+        shape: the shape to which d unfolds.
+        batch: the shape to which m unfolds, if the points came in batches.
+
+    Attributes:
+        labels: the names and the index with which `to_frame` makes a table.
+
+    Examples:
+        >>> import torch, opgp
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> law = opgp.GaussianProcess(kernel).predict([0.0, 1.0, 2.0])
+        >>> law.mean.shape, law.covariance.shape
+        (torch.Size([3, 2]), torch.Size([3, 2, 3, 2]))
     """
 
     def __init__(
@@ -66,36 +87,37 @@ class Prediction:
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        """Of the values at one point."""
+        """The shape of the values at one point."""
         return self._shape
 
     @property
     def mean(self) -> Tensor:
-        """(m, d)."""
+        """The mean of each value, (m, d)."""
         return self._shaped(self._mean).clone()
 
     @property
     def median(self) -> Tensor:
-        """(m, d). It differs from the mean only under a transform."""
+        """The median of each value, (m, d). It differs from the mean only under a transform."""
         return self.mean
 
     @property
     def variance(self) -> Tensor:
-        """(m, d), in memory linear in m."""
+        """The variance of each value, (m, d), found in memory linear in m."""
         return self._shaped(self._moment("variance"))
 
     @property
     def stddev(self) -> Tensor:
+        """The standard deviation of each value, (m, d)."""
         return self.variance.sqrt()
 
     @property
     def point_covariance(self) -> Tensor:
-        """(m, d, d): between the outputs at each point."""
+        """The covariance between the outputs at each point, (m, d, d)."""
         return self._shaped(self._moment("point"), outputs=2)
 
     @property
     def covariance(self) -> Tensor:
-        """(m, d, m, d): between all values."""
+        """The covariance between all values, (m, d, m, d)."""
         side = self._points[-1], *self._shape
         return self._joint().reshape(self._points[:-1] + 2 * side)
 
@@ -127,7 +149,17 @@ class Prediction:
         return MultitaskMultivariateNormal(mean, covariance)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Central (lower, upper) bounds for each value; if complex, for each of its two parts."""
+        """Central bounds for each value; if complex, for each of its two parts.
+
+        Args:
+            level: the probability of each interval, between 0 and 1.
+
+        Returns:
+            The lower and the upper bounds, each (m, d).
+
+        Raises:
+            ValueError: if `level` is not strictly between 0 and 1.
+        """
         require_level(level)
         width = NormalDist().inv_cdf((1 + level) / 2) * self.stddev
         if self._mean.is_complex():
@@ -135,7 +167,18 @@ class Prediction:
         return self.mean - width, self.mean + width
 
     def sample(self, count: int = 1, *, generator: torch.Generator | None = None) -> Tensor:
-        """(count, m, d): joint draws, with the whole covariance."""
+        """Draws all the values jointly, with the whole covariance.
+
+        Args:
+            count: the number of draws.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            The draws, (count, m, d).
+
+        Raises:
+            ValueError: if `count` is negative.
+        """
         if count < 0:
             raise ValueError(f"count must not be negative, but is {count}.")
         with torch.set_grad_enabled(self._tracked and torch.is_grad_enabled()):
@@ -145,14 +188,22 @@ class Prediction:
 
     @property
     def names(self) -> tuple[str, ...] | None:
-        """Of the outputs, if the model was fitted to a table."""
+        """The names of the outputs if the model was fitted to a table, and else None."""
         return self.labels.names
 
     def to_frame(self, statistic: str = "mean", *, level: float = 0.95) -> Any:
-        """A DataFrame with a column for each output, like the one that x was, with its index.
+        """One statistic as a table.
 
         Args:
             statistic: "mean", "median", "variance", "stddev", or "lower" or "upper" of `interval`.
+            level: the probability of the interval, for "lower" and "upper".
+
+        Returns:
+            A DataFrame with a row for each point and a column for each output. If x was a table, it
+            is of the same library and has its index.
+
+        Raises:
+            ValueError: if `statistic` is none of those.
         """
         if statistic in ("lower", "upper"):
             values = self.interval(level)[statistic == "upper"]
