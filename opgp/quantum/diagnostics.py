@@ -14,14 +14,27 @@ from .space import Space
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """Attributes:
-    coverage: the share of measured values inside their interval of probability `level`, each
-        predicted from the other points. Values are taken along the axes of a point's errors.
-    overdispersion: the scatter of the data about the fit, as a multiple of the shot noise or the
-        stated errors. Near 1 if those explain it.
-    unmeasured: the Pauli strings, qubit 0 first, that were never measured in full. Predictions
-        of them come from the prior.
-    blind: (k, D, D), a basis of the operators about which the data say nothing.
+    """What `StateModel.diagnose` returns. Printing it gives a summary.
+
+    Attributes:
+        level: the probability of the intervals.
+        coverage: the share of measured values inside their interval, each predicted from the other
+            points. Values are taken along the axes of a point's errors.
+        overdispersion: the scatter of the data about the fit, as a multiple of the shot noise or
+            the stated errors. Near 1 if those explain it.
+        unmeasured: the Pauli strings, qubit 0 first, that were never measured in full. Predictions
+            of them come from the prior.
+        blind: a basis of the operators about which the data say nothing, (k, D, D).
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels, quantum
+        >>> data = quantum.Measurements.from_states([0.0, 1.0], [[1, 0], [0.6, 0.8]], errors=0.1)
+        >>> fixed = kernels.Separable(RBFKernel(), torch.eye(3)).requires_grad_(False)
+        >>> model = quantum.fit_states(data, kernel=fixed, excess_noise=False)
+        >>> model.diagnose().unmeasured
+        []
     """
 
     level: float
@@ -72,9 +85,24 @@ def diagnose(
 class Suggestion(NamedTuple):
     """The point and setting that would tell most about the state.
 
+    `StateModel.suggest` returns it.
+
     Attributes:
+        s: the best point: a float, or a tensor (p,) if there are several columns.
+        setting: the best of the candidate settings, as it was given.
         gain: the expected information, in nats.
         gains: that of every candidate, (points, settings).
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels, quantum
+        >>> data = quantum.Measurements.from_states([0.0, 1.0], [[1, 0], [0.6, 0.8]], errors=0.1)
+        >>> fixed = kernels.Separable(RBFKernel(), torch.eye(3)).requires_grad_(False)
+        >>> model = quantum.fit_states(data, kernel=fixed, excess_noise=False)
+        >>> best = model.suggest([0.5, 5.0])
+        >>> best.s, best.gains.shape
+        (5.0, torch.Size([2, 3]))
     """
 
     s: float | Tensor

@@ -51,6 +51,24 @@ def fit_states(
             matrix. The process then models its error. By default, the maximally mixed state.
         excess_noise: whether to learn noise beyond the shots or the stated errors: a factor on
             them, and a drift of the state from point to point.
+
+    Returns:
+        The model, whose `predict` gives the states at any points.
+
+    Raises:
+        TypeError: if `data` is not a `Measurements`, or `mean` is not a function.
+        ValueError: if the data exceed those limits or say nothing about the state, or `mean` does
+            not give states.
+        MemoryError: if the fit cannot be held in memory.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import quantum
+        >>> counts = [{"0": 95, "1": 5}, {"0": 60, "1": 40}, {"0": 20, "1": 80}]
+        >>> data = quantum.Measurements.from_counts([0, 1, 2], "Z", counts, bit_order="big")
+        >>> model = quantum.fit_states(data, kernel=RBFKernel(), excess_noise=False)
+        >>> model.predict([0.5, 1.5]).state.shape
+        torch.Size([2, 2, 2])
     """
     if not isinstance(data, Measurements):
         raise TypeError(f"data must be a quantum.Measurements, not {type(data).__name__}.")

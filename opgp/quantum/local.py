@@ -13,6 +13,8 @@ from .shots import LETTERS, Shots
 class LocalObservables(NamedTuple):
     """Estimates of q observables, ready for `opgp.fit(s, values, noise=variances)`.
 
+    `Measurements.local_observables` returns it.
+
     Attributes:
         s: the distinct points, (n, p), in the order in which they first occur.
         values: (n, q), NaN where no shot measured one of an observable's Pauli strings.
@@ -20,6 +22,13 @@ class LocalObservables(NamedTuple):
             must not follow a value's own error, as the squares of `errors` do near ±1.
         errors: (n, q), standard errors from each value's own shots. They are never zero.
         covariance: (n, q, q), which has their squares on its diagonal, if it was asked for.
+
+    Examples:
+        >>> from opgp import quantum
+        >>> counts = [{"00": 3, "01": 1}]
+        >>> data = quantum.Measurements.from_counts([0], "ZZ", counts, bit_order="big")
+        >>> data.local_observables(["ZI", "ZZ"]).values.tolist()
+        [[1.0, 0.5]]
     """
 
     s: Tensor

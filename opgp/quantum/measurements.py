@@ -46,6 +46,16 @@ class Measurements:
 
     The `from_` methods raise ValueError if pandas objects with a row for each of s have different
     indexes, or if objects of QuTiP or Qiskit disagree on the sizes of the subsystems.
+
+    Args:
+        space: the subsystems. The `from_` methods supply it.
+        parts: the points and the records of each batch of rows, which they supply too.
+
+    Examples:
+        >>> from opgp import quantum
+        >>> z = quantum.Measurements.from_counts([0.0], "Z", [{"0": 9, "1": 1}], bit_order="big")
+        >>> z + quantum.Measurements.from_expectations([0.0, 1.0], "X", [0.1, 0.7], errors=0.05)
+        Measurements(3 rows at 2 points, dims=(2,))
     """
 
     def __init__(self, space: Space, parts: Sequence[_Part]) -> None:
@@ -65,12 +75,22 @@ class Measurements:
         """Counts in Pauli bases, one row for each circuit.
 
         Args:
+            s: the point of each row, (n,) or (n, p).
             settings: strings such as "XZ", or one for all rows. I is a qubit that is not measured;
                 its bit may be present or left out.
             counts: dictionaries such as {"01": 37}, as Qiskit and PennyLane return them.
             bit_order: of both strings. "qiskit" puts qubit 0 last, "big" puts it first.
-            readout: confusion matrices with P(read i | true j) at [i, j]: (2, 2), or
-                (qubits, 2, 2) with qubit 0 first whatever `bit_order` is.
+            readout: confusion matrices with P(read i | true j) at [i, j]: (2, 2), or (qubits, 2, 2)
+                with qubit 0 first whatever `bit_order` is.
+
+        Returns:
+            Measurements with n rows, of as many qubits as a setting has letters.
+
+        Raises:
+            TypeError: if an item of `counts` is not a dictionary.
+            ValueError: if the lengths differ, a setting, key or `bit_order` is malformed, a count
+                is not a whole number ≥ 0, there are no shots, or `readout` is singular or has
+                columns that do not sum to 1.
         """
         require_same_index(s=s, settings=settings, counts=counts)
         settings = [settings] * len(counts) if isinstance(settings, str) else list(settings)
@@ -92,10 +112,18 @@ class Measurements:
         """Classical shadows of any number of qubits.
 
         Args:
-            bits: for each row, (snapshots, qubits), with qubit 0 first.
+            s: the point of each row, (n,) or (n, p).
+            bits: for each row, the outcomes 0 and 1 as (snapshots, qubits), with qubit 0 first.
             recipes: the same shape, holding the basis codes 0, 1 and 2.
             bases: what those codes mean: "XYZ" for PennyLane, "ZXY" for qiskit-experiments.
             readout: as for `from_counts`.
+
+        Returns:
+            Measurements with n rows.
+
+        Raises:
+            ValueError: if the lengths or shapes differ, a bit or code is out of range, there are no
+                snapshots, `bases` is not an order of X, Y and Z, or `readout` is not valid.
         """
         require_same_index(s=s, bits=bits, recipes=recipes)
         points = _points(s, bits=bits, recipes=recipes)
@@ -119,14 +147,24 @@ class Measurements:
         """Expectation values (n, q) of q operators. NaN is a gap; any other value is accepted.
 
         Args:
-            operators: matrices, Pauli strings, dictionaries of their coefficients, or operators
-                of Qiskit, PennyLane or QuTiP.
+            s: the point of each row, (n,) or (n, p).
+            operators: matrices, Pauli strings, dictionaries of their coefficients, or operators of
+                Qiskit, PennyLane or QuTiP.
+            values: the expectation values, (n, q), or (n,) for one operator.
             errors: standard errors, broadcast to `values`.
             covariance: (q, q) or (n, q, q), in place of `errors`, for values that share shots.
             shots: in place of `errors`, for operators of eigenvalues ±1 that were each measured
                 apart. The errors then come from the fit, as for counts.
             bit_order: of plain Pauli strings.
             dims: the sizes of the subsystems, if the operators do not show them.
+
+        Returns:
+            Measurements with n rows, or with `shots` a row for each of the n q values.
+
+        Raises:
+            ValueError: unless exactly one of `errors`, `covariance` and `shots` is given; or if a
+                shape does not fit, an operator is not Hermitian, a value is infinite or complex, an
+                error is negative, only some errors are zero, or the dimension exceeds 32.
         """
         operators = listed(operators)
         space = _space(numbered(operators, "operators"), dims, "operators")
@@ -170,10 +208,20 @@ class Measurements:
         """Counts of the outcomes of general measurements, on qubits or qudits.
 
         Args:
-            effects: K matrices that sum to the identity, or such a list for each row.
-            counts: for each row, a count for each of its effects.
+            s: the point of each row, (n,) or (n, p).
+            effects: K positive matrices (D, D) that sum to the identity, or such a list for each
+                row.
+            counts: for each row, a count for each of its effects: (n, K), or a list of lists.
             readout: a (K, K) confusion matrix, with P(read i | true j) at [i, j].
             dims: the sizes of the subsystems, if the effects do not show them.
+
+        Returns:
+            Measurements with n rows.
+
+        Raises:
+            ValueError: if the lengths differ, the effects are not positive or do not sum to the
+                identity, a count is not a whole number ≥ 0, there are no shots, `readout` is not
+                valid, or D exceeds 32.
         """
         povms = list(effects)
         shared = not povms or is_single(povms[0])
@@ -216,8 +264,18 @@ class Measurements:
         """Density matrices or kets, one for each row: arrays, or objects of QuTiP or Qiskit.
 
         Args:
+            s: the point of each row, (n,) or (n, p).
+            states: kets, (n, D), or Hermitian matrices of unit trace, (n, D, D), or a list of
+                objects.
             errors: the standard error of each Pauli expectation: one number, or one for each row.
             dims: the sizes of the subsystems, if the states do not show them.
+
+        Returns:
+            Measurements with n rows, each of all D² - 1 Pauli expectations.
+
+        Raises:
+            ValueError: if the lengths differ, a state is not Hermitian or not normalised, an error
+                is negative, or D exceeds 32.
         """
         require_same_index(s=s, states=states, errors=errors)
         points, named = _points(s, states=states), numbered(states, "states")
@@ -229,6 +287,17 @@ class Measurements:
         return cls(space, [_Part(points, Readings.stated(effects, effect, table, variances))])
 
     def __add__(self, other: "Measurements") -> "Measurements":
+        """Joins two sets of measurements.
+
+        Args:
+            other: measurements of the same subsystems, with as many columns in s.
+
+        Returns:
+            The rows of both.
+
+        Raises:
+            ValueError: if the subsystems or the columns differ.
+        """
         if not isinstance(other, Measurements):
             return NotImplemented
         ours, theirs = ((data.dims, data._parts[0].s.shape[1]) for data in (self, other))
@@ -264,7 +333,14 @@ class Measurements:
 
     @on_host()
     def readings(self) -> tuple[Readings, Tensor]:
-        """Everything as linear readings, and for each of their rows its place in `s`."""
+        """Everything as numbers that are linear in the state, as `fit_states` reads it.
+
+        Returns:
+            The readings, and for each of their rows the position of its point in `s`.
+
+        Raises:
+            ValueError: if the dimension exceeds 32.
+        """
         self.space.require_small()
         readings, points = [], []
         for (_, records), point in zip(self._parts, self._distinct()[1], strict=True):
@@ -283,7 +359,18 @@ class Measurements:
 
     @on_host()
     def reduced(self, qubits: Sequence[int]) -> "Measurements":
-        """The counts or shadows of these qubits alone, which become qubits 0, 1, ..."""
+        """The counts or shadows of some qubits alone.
+
+        Args:
+            qubits: the positions of those to keep, which become qubits 0, 1, ...
+
+        Returns:
+            Measurements with the same rows, of `len(qubits)` qubits.
+
+        Raises:
+            ValueError: if the data are not counts or shadows, or `qubits` is empty, repeats a qubit
+                or names one that is not there.
+        """
         chosen = as_indices(qubits, "qubits", len(self.dims)).flatten()
         if len(chosen.unique()) < max(len(chosen), 1):
             raise ValueError(f"qubits must list one or more qubits, each once, not {qubits}.")
@@ -303,18 +390,22 @@ class Measurements:
         """Pauli sums at each point, with their variances, from counts or shadows of any size.
 
         Args:
-            operators: Pauli strings, dictionaries of their coefficients, or Pauli sums of Qiskit
-                or PennyLane.
+            operators: Pauli strings, dictionaries of their coefficients, or Pauli sums of Qiskit or
+                PennyLane.
             bit_order: of plain Pauli strings.
             estimator: "matched" averages a string over the shots that measured it, and suits any
                 settings. "shadow" is the classical estimator, 3^weight times the sign on those
-                shots and zero on the rest; it is noisier, and needs uniformly random bases.
-                Each basis may get many shots, and the errors allow for that.
+                shots and zero on the rest; it is noisier, and needs uniformly random bases. Each
+                basis may get many shots, and the errors allow for that.
             covariance: whether to give the covariance between the estimates too.
+
+        Returns:
+            The values and variances of the q operators at the n distinct points, each (n, q).
 
         Raises:
             ValueError: if the data are not counts or shadows, or if the estimator is "shadow" and
                 the bases at some point cannot have been drawn uniformly.
+            TypeError: if an operator is not a Pauli string or a sum of them.
         """
         sums = []
         for i, operator in enumerate(listed(operators)):

@@ -25,6 +25,16 @@ class Space:
     The basis P_a consists of products of Gell-Mann matrices, with tr(P_a P_b) = D δ_ab and P_0 = I.
     For qubits these are the Pauli strings, in the order I, X, Y, Z. A state is ρ = Σ f_a P_a / D
     with f_a = tr(P_a ρ), so its trace is f_0 = 1.
+
+    `Measurements`, `StateModel` and `States` hold one as `space`.
+
+    Attributes:
+        dims: the sizes of the subsystems, whose product is D.
+
+    Examples:
+        >>> from opgp import quantum
+        >>> quantum.Measurements.from_states([0.0], [[1, 0]]).space.labels
+        ['X', 'Y', 'Z']
     """
 
     dims: tuple[int, ...]
@@ -42,11 +52,12 @@ class Space:
 
     @property
     def size(self) -> int:
-        """D."""
+        """The dimension D of the whole system."""
         return math.prod(self.dims)
 
     @property
     def is_qubits(self) -> bool:
+        """Whether every subsystem has size 2."""
         return set(self.dims) == {2}
 
     def require_small(self) -> None:
@@ -66,7 +77,7 @@ class Space:
 
     @property
     def labels(self) -> list[str]:
-        """Of each P_a but the identity. A qudit's matrices are numbered, as in "X[3]"."""
+        """The names of the D² - 1 P_a but the identity. A qudit's are numbered, as in "X[3]"."""
         names = (
             "IXYZ" if d == 2 else ["I", *(f"[{a}]" for a in range(1, d * d))] for d in self.dims
         )
@@ -77,17 +88,41 @@ class Space:
         return _flat_basis(self.dims).to(like.device, like.dtype.to_real())
 
     def coordinates(self, matrices: Tensor) -> Tensor:
-        """tr(P_a M) for Hermitian matrices (..., D, D), as (..., D²)."""
+        """Expands Hermitian matrices in the basis.
+
+        Args:
+            matrices: M, (..., D, D).
+
+        Returns:
+            tr(P_a M) for each a, real, (..., D²).
+
+        Raises:
+            ValueError: if D exceeds 32.
+        """
         parts = torch.view_as_real(matrices.to(matrices.dtype.to_complex()).resolve_conj())
         return parts.flatten(-3) @ self._basis(parts).T
 
     def operators(self, coordinates: Tensor) -> Tensor:
-        """The inverse of `coordinates`."""
+        """The inverse of `coordinates`.
+
+        Args:
+            coordinates: real numbers, (..., D²).
+
+        Returns:
+            Hermitian matrices, (..., D, D).
+        """
         parts = coordinates @ self._basis(coordinates) / self.size
         return torch.view_as_complex(parts.unflatten(-1, (self.size, self.size, 2)))
 
     def states(self, values: Tensor) -> Tensor:
-        """The matrices of unit trace with f_1, f_2, ... = `values`."""
+        """Makes matrices of unit trace from expectation values.
+
+        Args:
+            values: f_1, f_2, ..., real, (..., D² - 1).
+
+        Returns:
+            Hermitian matrices, (..., D, D), which need not be positive.
+        """
         return self.operators(torch.nn.functional.pad(values, (1, 0), value=1.0))
 
 

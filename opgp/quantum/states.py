@@ -33,6 +33,16 @@ class Estimate:
         at_state: for physical draws, the value at `States.state`. Noise moves the entropy and a
             high fidelity one way only, and draws carry that bias twice. So the mean, median and
             interval take in the mirror image of the draws about this value too.
+        draws: the values of the function, (count, m), before they are cut.
+        low: the least value that a state can give.
+        high: the greatest.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import quantum
+        >>> draws = torch.tensor([[0.5], [0.75], [1.5]])
+        >>> quantum.Estimate(draws, low=0.0, high=1.0).mean.tolist()
+        [0.75]
     """
 
     draws: Tensor
@@ -42,21 +52,31 @@ class Estimate:
 
     @property
     def mean(self) -> Tensor:
-        """(m,): the mean within the physical range."""
+        """The mean within the physical range, (m,)."""
         return self._images.mean((0, 1))
 
     @property
     def median(self) -> Tensor:
-        """(m,): the median within the physical range."""
+        """The median within the physical range, (m,)."""
         return self._quantile(0.5)[0] if self.at_state is None else self._cut(self.at_state)
 
     @property
     def stddev(self) -> Tensor:
-        """(m,): the standard deviation of the draws, before they are cut."""
+        """The standard deviation of the draws before they are cut, (m,)."""
         return self.draws.std(0)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Central (lower, upper) bounds, each (m,). `level` must lie between 0 and 1."""
+        """Central bounds within the physical range.
+
+        Args:
+            level: the probability of each interval, between 0 and 1.
+
+        Returns:
+            The lower and the upper bounds, each (m,).
+
+        Raises:
+            ValueError: if `level` is not strictly between 0 and 1.
+        """
         require_level(level)
         return self._quantile((1 - level) / 2).amin(0), self._quantile((1 + level) / 2).amax(0)
 
@@ -79,8 +99,30 @@ class Estimate:
 class States:
     """The law of ρ at m points. Qubit 0 is the first tensor factor. It is a snapshot.
 
+    `StateModel.predict` makes it; there is no need to call the constructor. D is the dimension of
+    the whole system.
+
+    Args:
+        space: the subsystems, and the basis of their operators.
+        process: the posterior of the Pauli expectations less `centres`.
+        s: the points, (m, p).
+        centres: the prior mean of the expectations at each point, (m, D² - 1).
+        dispersion: the learned factor on the shot noise.
+        unmeasured_directions: an orthonormal basis of what was never measured, (k, D² - 1).
+
     Attributes:
         coordinates: the `Prediction` of all D² - 1 Pauli expectations, in `space.labels` order.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels, quantum
+        >>> data = quantum.Measurements.from_states([0.0, 1.0], [[1, 0], [0.6, 0.8]], errors=0.1)
+        >>> fixed = kernels.Separable(RBFKernel(), torch.eye(3)).requires_grad_(False)
+        >>> model = quantum.fit_states(data, kernel=fixed, excess_noise=False)
+        >>> states = model.predict([0.25, 0.5, 0.75])
+        >>> states.state.shape, states.expect(["X", "Z"]).mean.shape
+        (torch.Size([3, 2, 2]), torch.Size([3, 2]))
     """
 
     def __init__(
@@ -104,12 +146,12 @@ class States:
 
     @property
     def mean(self) -> Tensor:
-        """(m, D, D): the posterior mean. It has unit trace, and may have negative eigenvalues."""
+        """The posterior mean, (m, D, D). It has unit trace, and may have negative eigenvalues."""
         return self.space.states(self.coordinates.mean)
 
     @property
     def state(self) -> Tensor:
-        """(m, D, D): the density matrix nearest to the mean, in the posterior's own metric."""
+        """The density matrix nearest to the mean in the posterior's own metric, (m, D, D)."""
         return self.space.states(self._nearest)
 
     @cached_property
@@ -121,14 +163,21 @@ class States:
     def expect(
         self, operators: Any, *, bit_order: BitOrder = "big", noise: ArrayLike | None = None
     ) -> Prediction:
-        """The joint law of q expectation values, (m, q), before any projection.
+        """Expectation values of q operators, before any projection.
 
         Args:
             operators: matrices (q, D, D), Pauli strings, dictionaries of their coefficients, or
                 operators of Qiskit, PennyLane or QuTiP.
             bit_order: of plain Pauli strings: "big" has qubit 0 first, whatever the data had.
-            noise: shot-noise variances, to predict new measurements of the values instead. The
-                excess noise that was learned is added to them.
+            noise: shot-noise variances that broadcast to (m, q), to predict new measurements of the
+                values instead. The excess noise that was learned is added to them.
+
+        Returns:
+            The joint Gaussian law of the (m, q) values.
+
+        Raises:
+            ValueError: if an operator is not Hermitian or does not fit the subsystems, or a
+                variance is negative.
         """
         rows = as_observables(operators, self.space, bit_order, "operators").to(self.s)
         m, q = len(self), len(rows)
@@ -143,7 +192,16 @@ class States:
     def sample(
         self, count: int = 1, *, physical: bool = True, generator: torch.Generator | None = None
     ) -> Tensor:
-        """(count, m, D, D): joint draws, each moved to its nearest state if `physical`."""
+        """Draws the states jointly at all the points.
+
+        Args:
+            count: the number of draws.
+            physical: whether to move each draw to its nearest density matrix.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            Hermitian matrices of unit trace, (count, m, D, D).
+        """
         draws = self.coordinates.sample(count, generator=generator)
         if physical:
             covariance = self.coordinates.point_covariance
@@ -182,7 +240,18 @@ class States:
         return draws + ((share * room).sqrt() / unknown.norm(dim=-1, keepdim=True) - 1) * unknown
 
     def purity(self, *, count: int = 2000, generator: torch.Generator | None = None) -> Estimate:
-        """tr ρ² at each point, from `count` draws (at least 2) that are not projected."""
+        """The purity tr ρ² at each point, from draws that are not projected.
+
+        Args:
+            count: the number of draws at each point, at least 2.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            An estimate between 1/D and 1.
+
+        Raises:
+            ValueError: if `count` is below 2.
+        """
         size = self.space.size
         return self._estimate(
             lambda f, _: (1 + f.square().sum(-1)) / size,
@@ -193,7 +262,18 @@ class States:
         )
 
     def entropy(self, *, count: int = 400, generator: torch.Generator | None = None) -> Estimate:
-        """The von Neumann entropy in bits at each point, from `count` physical draws."""
+        """The von Neumann entropy in bits at each point, from physical draws.
+
+        Args:
+            count: the number of draws at each point, at least 2.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            An estimate between 0 and log₂ D.
+
+        Raises:
+            ValueError: if `count` is below 2.
+        """
 
         def bits(draws: Tensor, _: slice) -> Tensor:
             spectrum = torch.linalg.eigvalsh(self.space.states(draws)).clamp_min(0)
@@ -209,11 +289,16 @@ class States:
         If every target is pure it is linear in ρ, and draws are not projected. Otherwise they are.
 
         Args:
-            target: σ, a ket or a density matrix, or a list or 3-D array with one for each point.
+            target: σ, a ket (D,) or a density matrix (D, D), or a list or 3-D array with one for
+                each point.
             count: of the draws: by default 2000, or 400 if they are projected.
+            generator: the source of random numbers; by default torch's global one.
+
+        Returns:
+            An estimate between 0 and 1.
 
         Raises:
-            ValueError: if a target is not a state of the model's subsystems.
+            ValueError: if a target is not a state of the model's subsystems, or `count` is below 2.
         """
         spectrum, vectors = torch.linalg.eigh(self._targets(target))
         if (lowest := spectrum.min() if len(self) else 0) < -10 * TOLERANCE:
@@ -247,14 +332,22 @@ class States:
         return matrices.to(self.s.device, self.s.dtype.to_complex()).expand(m, -1, -1)
 
     def to_qutip(self) -> list[Any]:
-        """`state` as a list of `qutip.Qobj`."""
+        """Converts `state` for QuTiP, which must be installed.
+
+        Returns:
+            A `qutip.Qobj` for each of the m points.
+        """
         import qutip
 
         dims = list(self.space.dims)
         return [qutip.Qobj(matrix, dims=[dims, dims]) for matrix in self.state.numpy(force=True)]
 
     def to_qiskit(self) -> list[Any]:
-        """`state` as a list of Qiskit's `DensityMatrix`, in Qiskit's order of qubits."""
+        """Converts `state` for Qiskit, which must be installed.
+
+        Returns:
+            A `DensityMatrix` for each of the m points, in Qiskit's order of qubits.
+        """
         from qiskit.quantum_info import DensityMatrix
 
         matrices = reversed_factors(self.state.cpu(), self.space.dims, 2)
