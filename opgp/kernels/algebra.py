@@ -33,6 +33,20 @@ class OperatorKernel(BlockKernel):
 
     To write one, subclass this and define `blocks`. Kernels combine as `k1 + k2`, `k1 - k2`,
     `2.0 * k`, `k * scalar_kernel`, `k.congruence(T)` and `k.warp(module)`, sharing parameters.
+
+    Calling a kernel follows GPyTorch's contract, and gives a lazy real (nd, md) matrix. For a
+    complex kernel that is the (2nd, 2md) covariance of the real and imaginary parts.
+
+    Args:
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> class Twins(kernels.OperatorKernel):
+        ...     def blocks(self, x1, x2):
+        ...         return (x1 @ x2.T)[..., None, None] * x1.new_ones(2, 2)
+        >>> Twins().gram([1.0, 2.0, 3.0]).shape
+        torch.Size([6, 6])
     """
 
     def __add__(self, other: Any) -> "OperatorKernel":
@@ -64,11 +78,30 @@ class OperatorKernel(BlockKernel):
         return self.__mul__(other)
 
     def congruence(self, transform: ArrayLike) -> "OperatorKernel":
-        """T* K(s, t) T, the kernel of T* f, for T of shape (d, e)."""
+        """The kernel of T* f.
+
+        Args:
+            transform: T, (d, e). If it is an `nn.Parameter`, the new kernel learns it, as a
+                parameter of its own.
+
+        Returns:
+            The kernel T* K(s, t) T, with e outputs.
+
+        Raises:
+            ValueError: if T is not a finite matrix.
+        """
         return Congruence(self, transform)
 
     def warp(self, function: Callable[[Tensor], Tensor]) -> "OperatorKernel":
-        """K(g(s), g(t)). If g is an `nn.Module`, its weights train with the kernel."""
+        """The kernel of f(g(s)).
+
+        Args:
+            function: g, from points (n, p) to (n, p'). If it is an `nn.Module`, its weights train
+                with the kernel.
+
+        Returns:
+            The kernel K(g(s), g(t)).
+        """
         return Warped(self, function)
 
     def start(self, x: Tensor, covariance: Tensor) -> "OperatorKernel":
@@ -100,10 +133,21 @@ class OperatorKernel(BlockKernel):
         return InUnits(self, torch.diag(scales))
 
     def inspect(self, x: Tensor, y: Tensor) -> None:
-        """Called by `fit` before `start`, with y less its mean, unless there are directions."""
+        """Lets the kernel see the data. It does nothing unless it is overridden.
+
+        `fit` calls it before `start`, unless the data have directions or the kernel holds a warp.
+
+        Args:
+            x: the training points, (n, p).
+            y: the values less their mean, (n, d).
+        """
 
     def scanned(self) -> list[Tensor]:
-        """Raw positive parameters that are lengths, for `fit` to try at several scales."""
+        """Names the parameters that `fit` should try at several scales.
+
+        Returns:
+            Raw positive parameters that are lengths. By default there are none.
+        """
         return []
 
     def started(self, x: Tensor, covariance: Tensor) -> "OperatorKernel":
@@ -134,7 +178,22 @@ def _alike(terms: Lowered) -> Lowered:
 
 
 class Sum(OperatorKernel):
-    """K1 + K2 + ... A sum of `Separable`s is the linear model of coregionalization."""
+    """K1 + K2 + ... A sum of `Separable`s is the linear model of coregionalization.
+
+    `k1 + k2` makes one. Evaluating it raises `ValueError` if the numbers of outputs differ.
+
+    Args:
+        *kernels: operator-valued kernels with the same number of outputs.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> (kernel + kernel).blocks([0.0], [0.0])[0, 0].tolist()
+        [[2.0, 0.0], [0.0, 2.0]]
+    """
 
     def __init__(self, *kernels: OperatorKernel, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -143,6 +202,7 @@ class Sum(OperatorKernel):
 
     @property
     def kernels(self) -> list[OperatorKernel]:
+        """The summands, in order."""
         return list(self._modules.values())
 
     @property
@@ -153,7 +213,15 @@ class Sum(OperatorKernel):
         return _alike(tuple(term for kernel in self.kernels for term in kernel.lower(x1, x2)))
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
-        """Low-rank terms take successive principal components, so that they start apart."""
+        """Low-rank terms take successive principal components, so that they start apart.
+
+        Args:
+            x: the training points, (n, p), cut to `active_dims`.
+            covariance: (d, d), what K(s, s) should roughly be. The summands share it equally.
+
+        Returns:
+            This kernel.
+        """
         used = 0
         for name, kernel in self._modules.items():
             coupling = getattr(kernel, "coupling", None)
@@ -172,6 +240,18 @@ class Signed(OperatorKernel):
     """K1 - K2. It has blocks and a Gram operator, and no process; see `dilation.realize`.
 
     Its algebra keeps `positive` and `negative` apart.
+
+    Args:
+        positive: K1.
+        negative: K2, with as many outputs.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> (kernel - 3 * kernel).blocks([0.0], [0.0])[0, 0, 0, 0].item()
+        -2.0
     """
 
     def __init__(self, positive: OperatorKernel, negative: OperatorKernel) -> None:
@@ -224,7 +304,23 @@ class _Derived(OperatorKernel):
 
 
 class Scaled(_Derived):
-    """c · K, for a fixed c ≥ 0. To learn c, use `gpytorch.kernels.ScaleKernel`."""
+    """c · K, for a fixed c ≥ 0. To learn c, use `gpytorch.kernels.ScaleKernel`.
+
+    Args:
+        kernel: K, an operator-valued kernel with d outputs.
+        factor: c. `c * kernel` makes the same kernel.
+
+    Raises:
+        ValueError: if c is not one finite real number ≥ 0.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> kernels.Scaled(kernel, 3.0).blocks([0.0], [0.0])[0, 0].tolist()
+        [[3.0, 0.0], [0.0, 3.0]]
+    """
 
     def __init__(self, kernel: OperatorKernel, factor: ArrayLike) -> None:
         super().__init__(kernel)
@@ -241,7 +337,23 @@ class Scaled(_Derived):
 
 
 class Modulated(_Derived):
-    """k(s, t) · K(s, t), for a scalar kernel k."""
+    """k(s, t) · K(s, t), for a scalar kernel k.
+
+    Args:
+        kernel: K, an operator-valued kernel with d outputs.
+        scalar_kernel: k. `kernel * scalar_kernel` makes the same kernel.
+
+    Raises:
+        TypeError: if k is not a scalar GPyTorch kernel.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import MaternKernel, RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> type(kernel * MaternKernel()).__name__
+        'Modulated'
+    """
 
     def __init__(self, kernel: OperatorKernel, scalar_kernel: Kernel) -> None:
         super().__init__(kernel)
@@ -257,7 +369,24 @@ class Modulated(_Derived):
 
 
 class Congruence(_Derived):
-    """T* K T. If T is an `nn.Parameter`, it is learned."""
+    """T* K T, the kernel of T* f. `kernel.congruence(T)` makes one.
+
+    Args:
+        kernel: K, an operator-valued kernel with d outputs.
+        transform: T, (d, e), real or complex. If it is an `nn.Parameter`, this kernel learns it, as
+            a parameter of its own.
+
+    Raises:
+        ValueError: if T is not a finite matrix, or, on evaluation, does not have d rows.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> kernels.Congruence(kernel, [[3.0], [4.0]]).blocks([0.0], [0.0]).item()
+        25.0
+    """
 
     def __init__(self, kernel: OperatorKernel, transform: ArrayLike) -> None:
         super().__init__(kernel)
@@ -272,9 +401,18 @@ class Congruence(_Derived):
 
     @property
     def transform(self) -> Tensor:
+        """The matrix T, (d, e)."""
         return unpack(self.raw_transform)
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
+        """T at a given precision.
+
+        Args:
+            dtype: a type of that precision.
+
+        Returns:
+            T, (d, e), which stays real or complex.
+        """
         return with_precision(self.transform, dtype)
 
     @property
@@ -310,7 +448,20 @@ class InUnits(Congruence):
 
 
 class Warped(_Derived):
-    """K(g(s), g(t)), where g maps (n, p) to (n, p')."""
+    """K(g(s), g(t)), where g maps (n, p) to (n, p').
+
+    Args:
+        kernel: K, an operator-valued kernel with d outputs.
+        function: g. If it is an `nn.Module`, its weights train with the kernel.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> kernels.Warped(kernel, torch.abs).blocks([-1.0], [1.0])[0, 0].tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
 
     def __init__(self, kernel: OperatorKernel, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__(kernel)
@@ -320,6 +471,14 @@ class Warped(_Derived):
         return follow(as_inputs(x, name, batched=batched), self)
 
     def features(self, x: Tensor) -> Tensor:
+        """Applies g.
+
+        Args:
+            x: points, (..., n, p).
+
+        Returns:
+            The points that the inner kernel sees, (..., n, p').
+        """
         values = apply_to_points(self.function, x)
         return values[..., None] if values.ndim < x.ndim else values
 

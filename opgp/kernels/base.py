@@ -25,7 +25,18 @@ Scaling = Literal["each", "field", "value", "shared", "none"]
 
 
 class OutputSpace(NamedTuple):
-    """H = R^d or C^d."""
+    """The space H = R^d or C^d in which a kernel's process takes its values.
+
+    Attributes:
+        d: the number of outputs.
+        complex: whether the kernel is complex.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> kernels.CurlFree().output_space(torch.zeros(1, 3))
+        OutputSpace(d=3, complex=False)
+    """
 
     d: int
     complex: bool
@@ -73,7 +84,20 @@ class BlockKernel(Kernel):
         return next((k.output_shape for k in self.children() if isinstance(k, BlockKernel)), None)
 
     def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
-        """Points as users hold them, as the rows (n, p) that `blocks` and `Observations` take."""
+        """Turns points as users hold them into the rows that `Observations` takes.
+
+        Args:
+            x: points, (n,) or (n, p); or curves or measures, for a kernel on those.
+            name: what an error calls x.
+            batched: whether leading batch axes are allowed.
+
+        Returns:
+            A real tensor (n, p), or (..., n, p) if `batched`.
+
+        Raises:
+            TypeError: if x does not hold numbers that the kernel can read.
+            ValueError: if x is not finite or has the wrong number of axes.
+        """
         read = as_inputs if self.reader is None else self.reader.encode
         return follow(read(x, name, batched=batched), self)
 
@@ -102,7 +126,20 @@ class BlockKernel(Kernel):
         )
 
     def blocks(self, x1: ArrayLike, x2: ArrayLike) -> Tensor:
-        """K(x1[i], x2[j]) as (n, m, d, d). A subclass receives tensors (n, p) and (m, p)."""
+        """The values of the kernel. A subclass that defines it receives 2-D tensors.
+
+        Args:
+            x1: n points, (n,) or (n, p).
+            x2: m points, (m,) or (m, p).
+
+        Returns:
+            K(x1[i], x2[j]) at [i, j], as (n, m, d, d).
+
+        Raises:
+            NotImplementedError: if the class defines neither this nor `structure`.
+            ValueError: if the points are not finite or differ in their columns.
+            MemoryError: if the blocks cannot fit.
+        """
         if self._inherited is not None:  # as super().blocks, on the points that the subclass got
             terms = evaluated(self._inherited(x1, x2))
             return total(term.dense() for term in terms).transpose(-3, -2)
@@ -115,6 +152,17 @@ class BlockKernel(Kernel):
 
         A kernel overrides this instead of `blocks` to reach the fast solvers, and returns the
         terms of `kernels.symbolic`.
+
+        Args:
+            x1: the points of the rows, a tensor (..., n, p).
+            x2: the points of the columns, a tensor (..., m, p).
+
+        Returns:
+            A tuple of terms, each of shape (n, d, m, d), whose sum is the Gram matrix. By default
+            it is one dense term from `blocks`.
+
+        Raises:
+            ValueError: if `blocks` does not return the shape (n, m, d, d).
         """
         if x1.ndim == x2.ndim == 2:
             return (DenseTerm(self._checked_blocks(x1, x2).transpose(1, 2)),)
@@ -142,15 +190,42 @@ class BlockKernel(Kernel):
         return with_precision(blocks, x1.dtype)
 
     def lower(self, x1: Tensor, x2: Tensor) -> Lowered:
-        """`structure`, for inputs with all their columns. No separable term is evaluated."""
+        """`structure`, for inputs with all their columns. No separable term is evaluated.
+
+        Args:
+            x1: the points of the rows, a tensor (..., n, p).
+            x2: the points of the columns, a tensor (..., m, p).
+
+        Returns:
+            The terms of `structure` at the columns that `active_dims` selects.
+        """
         return self.structure(*active(self, x1, x2))
 
     def terms(self, x1: Tensor, x2: Tensor) -> Terms:
-        """`lower`, evaluated."""
+        """`lower`, with every formula evaluated.
+
+        Args:
+            x1: the points of the rows, a tensor (..., n, p).
+            x2: the points of the columns, a tensor (..., m, p).
+
+        Returns:
+            A tuple of terms that hold tensors, as `BlockOperator.of` takes.
+        """
         return evaluated(self.lower(x1, x2))
 
     def gram(self, x1: ArrayLike, x2: ArrayLike | None = None) -> BlockOperator:
-        """The lazy (nd, md) block Gram operator, point-major, real or complex."""
+        """The block Gram matrix, with its structure, ordered by point and then by output.
+
+        Args:
+            x1: n points, (n,) or (..., n, p).
+            x2: m points, (m,) or (..., m, p); by default x1.
+
+        Returns:
+            A lazy operator (..., nd, md), real or complex.
+
+        Raises:
+            ValueError: if the points are not finite or differ in their columns.
+        """
         left = self.encode(x1, "x1", batched=True)
         right = left if x2 is None or x2 is x1 else self.encode(x2, "x2", batched=True)
         if left.shape[-1] != right.shape[-1] and not self.ragged:
@@ -159,7 +234,14 @@ class BlockKernel(Kernel):
         return BlockOperator.of(self.terms(left.to(dtype), right.to(dtype)))
 
     def output_space(self, x: Tensor) -> OutputSpace:
-        """H, found by evaluating the kernel at one point like those of x."""
+        """Finds the space of the outputs, by evaluating the kernel at one point.
+
+        Args:
+            x: encoded points, a tensor (n, p).
+
+        Returns:
+            The number of outputs, and whether they are complex.
+        """
         return self._space(*active(self, x))
 
     def _space(self, x: Tensor) -> OutputSpace:

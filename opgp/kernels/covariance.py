@@ -11,7 +11,20 @@ from ..linalg.terms import SeparableTerm, Term
 
 
 class Coupling(gpytorch.Module):
-    """A positive semidefinite matrix between outputs. Calling it with a dtype returns it."""
+    """A positive semidefinite matrix between outputs. Calling it with a dtype returns it.
+
+    It is the base class of all couplings. A subclass defines `forward(dtype=None)`.
+
+    Args:
+        *output_shape: the shape of an output, whose product is the size d of the matrix.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> coupling = kernels.Isotropic(3)
+        >>> isinstance(coupling, kernels.Coupling), coupling(torch.float64).shape
+        (True, torch.Size([3, 3]))
+    """
 
     def __init__(self, *output_shape: int) -> None:
         super().__init__()
@@ -19,17 +32,33 @@ class Coupling(gpytorch.Module):
 
     @property
     def matrix(self) -> Tensor:
+        """The matrix, (d, d)."""
         return self.forward()
 
     def term(self, kernel: Tensor) -> Term:
-        """kernel ⊗ this."""
+        """The Kronecker product of a scalar Gram matrix with this coupling.
+
+        Args:
+            kernel: the scalar Gram matrix, (..., n, m).
+
+        Returns:
+            A term of shape (n, d, m, d).
+        """
         return SeparableTerm(kernel, self.forward(kernel.dtype.to_real()).to(kernel.device))
 
     def start(self, covariance: Tensor) -> None:
-        """Sets the parameters that are still as constructed, to come near `covariance`."""
+        """Sets the parameters that are still as constructed, to come near `covariance`.
+
+        Args:
+            covariance: the matrix to come near, (d, d).
+        """
 
     def noise(self) -> "Coupling | None":
-        """The form of noise that `fit` should learn beside it; None for a full covariance."""
+        """The form of noise that `fit` should learn beside this coupling.
+
+        Returns:
+            A new coupling, or None for a full covariance.
+        """
         return None
 
 
@@ -45,6 +74,16 @@ class Covariance(Coupling):
         rank: the number of columns of W, d by default. No diagonal is added.
         complex: whether B is complex Hermitian.
         diagonal: whether the outputs are uncorrelated.
+
+    Raises:
+        ValueError: unless 1 ≤ rank ≤ d, or if `diagonal` comes with `rank` or `complex`.
+
+    Examples:
+        >>> import opgp
+        >>> coupling = opgp.Covariance(2)
+        >>> coupling.matrix = [[4.0, -1.0], [-1.0, 1.0]]
+        >>> coupling.matrix.round().tolist()
+        [[4.0, -1.0], [-1.0, 1.0]]
     """
 
     def __init__(
@@ -79,12 +118,24 @@ class Covariance(Coupling):
         )
 
     def forward(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The matrix, formed at the precision of `dtype` so that its rank is exact there."""
+        """Forms the matrix at a given precision, so that its rank is exact there.
+
+        Args:
+            dtype: a type of that precision; by default the module's own.
+
+        Returns:
+            B, (d, d).
+        """
         factor = with_precision(unpack(self.raw_factor), dtype or self.scale.dtype)
         return self._product(self.scale.to(factor.real.dtype)[:, None] * factor)
 
     @property
     def matrix(self) -> Tensor:
+        """The matrix B, (d, d). It can be assigned.
+
+        Assigning raises `ValueError` if the value has another shape, is not positive semidefinite,
+        or cannot be held with this rank and these options.
+        """
         return self.forward()
 
     @matrix.setter
@@ -118,6 +169,10 @@ class Covariance(Coupling):
         """Assigns the nearest matrix that it can hold.
 
         At low rank that is the leading principal components, after the first `skip`.
+
+        Args:
+            matrix: a Hermitian tensor, (d, d).
+            skip: how many of the leading components to pass over.
         """
         scale, factor = self._nearest(matrix, skip)
         self.scale.copy_(scale)

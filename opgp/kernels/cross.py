@@ -54,7 +54,25 @@ class MultivariateMatern(_PerOutput):
     and are scaled so that the whole is a mixture of products, hence valid in any dimension.
 
     Args:
-        columns: p, to learn a `stretch` of each input column that all outputs share.
+        d: the number of outputs.
+        nu: the starting smoothness, a positive number or (d,). It is learned.
+        columns: 1, or the number p of input columns, to learn a `stretch` of each that all outputs
+            share.
+        complex: whether the kernel is complex.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Attributes:
+        lengthscales: ℓ, (d,), which can be assigned, as can `nu` and `stretch`.
+        coupling: a `Covariance`, which holds the variances and bounds the correlations.
+
+    Raises:
+        ValueError: if `nu` is not positive, or, on evaluation, `columns` is neither 1 nor p.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> kernel = kernels.MultivariateMatern(2, nu=[0.5, 2.5])
+        >>> kernel.blocks([0.0, 1.0, 2.0], [0.5]).shape
+        torch.Size([3, 1, 2, 2])
     """
 
     nu = Constrained()
@@ -115,7 +133,25 @@ class Convolved(_PerOutput):
     latent processes of several widths.
 
     Args:
-        columns: p, for a lengthscale for each output and input column.
+        d: the number of outputs.
+        columns: 1, or the number p of input columns, for a lengthscale for each output and column.
+        rank: the number of latent noises, d by default.
+        complex: whether the kernel is complex.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Attributes:
+        lengthscales: of each output, (d, columns), which can be assigned.
+        coupling: the `Covariance` of the noises.
+
+    Raises:
+        ValueError: unless 1 ≤ rank ≤ d, or, on evaluation, if `columns` is neither 1 nor p.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> kernel = kernels.Convolved(2, rank=1)
+        >>> kernel.lengthscales = [[0.5], [2.0]]
+        >>> kernel.blocks([0.0, 1.0, 2.0], [0.5]).shape
+        torch.Size([3, 1, 2, 2])
     """
 
     def __init__(
@@ -155,7 +191,24 @@ class SpectralMixture(_PerOutput):
     periodogram.
 
     Args:
+        d: the number of outputs.
+        components: the number Q of spectral peaks.
         columns: the number of input columns.
+        complex: whether the kernel is complex.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Attributes:
+        lengthscales: the inverse widths of the spectra, (Q, d, columns), which can be assigned.
+        couplings: a complex `Covariance` for each component.
+
+    Raises:
+        ValueError: on evaluation, if `columns` is neither 1 nor the number of columns of x.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> kernel = kernels.SpectralMixture(2, components=3)
+        >>> kernel.frequencies.shape
+        torch.Size([3, 2, 1])
     """
 
     def __init__(
@@ -176,6 +229,7 @@ class SpectralMixture(_PerOutput):
 
     @property
     def frequencies(self) -> Tensor:
+        """The centres in radians per unit of x, (Q, d, columns). It can be assigned."""
         return self.peaks + self.raw_frequencies / self.units
 
     @frequencies.setter
@@ -186,6 +240,7 @@ class SpectralMixture(_PerOutput):
 
     @property
     def delays(self) -> Tensor:
+        """The shifts in units of x, (Q, d, columns). It can be assigned."""
         return self.raw_delays * self.units / 10
 
     @delays.setter

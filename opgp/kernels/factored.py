@@ -16,6 +16,17 @@ class Factored(OperatorKernel):
     Args:
         v: maps points (n, p) to (n, r, d), real or complex. If it is an `nn.Module`, its weights
             train with the kernel.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: on evaluation, if `v` does not return three axes.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> kernel = kernels.Factored(lambda x: torch.stack([x, x**2], -1))
+        >>> kernel.blocks([2.0], [3.0])[0, 0].tolist()
+        [[6.0, 18.0], [12.0, 36.0]]
     """
 
     def __init__(self, v: Callable[[Tensor], Tensor], **kwargs: Any) -> None:

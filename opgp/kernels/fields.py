@@ -97,14 +97,49 @@ class _Differentiated(OperatorKernel):
 
 
 class CurlFree(_Differentiated):
-    """The gradient of a scalar potential: p outputs for p input columns."""
+    """The gradient of a scalar potential: p outputs for p input columns.
+
+    Args:
+        potential: the scalar kernel: an `RBFKernel`, or a `MaternKernel` with nu=1.5 or 2.5, alone
+            or in a `ScaleKernel`. By default it is an RBF.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: if `potential` is another kernel, or has `active_dims` or a batch shape.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import MaternKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.CurlFree(MaternKernel(2.5))
+        >>> kernel.blocks(torch.rand(3, 2), torch.rand(1, 2)).shape
+        torch.Size([3, 1, 2, 2])
+    """
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         return _term(self._derivatives(x1, x2).hessian())
 
 
 class DivergenceFree(_Differentiated):
-    """tr(H) I - H, for the curl-free kernel H. In the plane `potential` is the stream's."""
+    """tr(H) I - H, for the curl-free kernel H. In the plane `potential` is the stream's.
+
+    It has p outputs for p input columns. Evaluating it raises `ValueError` if p is 1.
+
+    Args:
+        potential: the scalar kernel: an `RBFKernel`, or a `MaternKernel` with nu=1.5 or 2.5, alone
+            or in a `ScaleKernel`. By default it is an RBF.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: if `potential` is another kernel, or has `active_dims` or a batch shape.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> kernel = kernels.DivergenceFree()
+        >>> kernel.blocks(torch.rand(3, 2), torch.rand(1, 2)).shape
+        torch.Size([3, 1, 2, 2])
+    """
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         if x1.shape[-1] < 2:
@@ -115,7 +150,21 @@ class DivergenceFree(_Differentiated):
 
 
 class Helmholtz(Sum):
-    """A curl-free plus a divergence-free field, which are its two `kernels`."""
+    """A curl-free plus a divergence-free field, which are its two `kernels`.
+
+    Args:
+        potential: the scalar kernel of the curl-free part, as for `CurlFree`.
+        stream: that of the divergence-free part, as for `DivergenceFree`.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: if either is not a kernel that those take.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> [type(part).__name__ for part in kernels.Helmholtz().kernels]
+        ['CurlFree', 'DivergenceFree']
+    """
 
     def __init__(
         self, potential: Kernel | None = None, stream: Kernel | None = None, **kwargs: Any
@@ -124,7 +173,23 @@ class Helmholtz(Sum):
 
 
 class WithGradients(_Differentiated):
-    """A scalar process and its gradient: 1 + p outputs, the value first."""
+    """A scalar process and its gradient: 1 + p outputs, the value first.
+
+    Args:
+        potential: the scalar kernel: an `RBFKernel`, or a `MaternKernel` with nu=1.5 or 2.5, alone
+            or in a `ScaleKernel`. By default it is an RBF.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: if `potential` is another kernel, or has `active_dims` or a batch shape.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> kernel = kernels.WithGradients()
+        >>> kernel.blocks(torch.rand(3, 2), torch.rand(1, 2)).shape
+        torch.Size([3, 1, 3, 3])
+    """
 
     @property
     def output_scaling(self) -> Scaling:

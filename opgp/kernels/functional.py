@@ -34,7 +34,11 @@ class FunctionCoupling(Coupling):
         self.extra: Tensor | None = None  # positions whose values go ahead of the coordinates
 
     def at_nodes(self) -> Tensor:
-        """The covariance of the values at the quadrature nodes."""
+        """The covariance of the values at the Q quadrature nodes.
+
+        Returns:
+            A tensor (Q, Q).
+        """
         raise NotImplementedError
 
     def forward(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -54,7 +58,24 @@ class FunctionCoupling(Coupling):
 
 
 class Integral(FunctionCoupling):
-    """(T f)(t) = ∫ g(t, u) f(u) du, for a scalar GPyTorch kernel g: curves as smooth as g."""
+    """(T f)(t) = ∫ g(t, u) f(u) du, for a scalar GPyTorch kernel g: curves as smooth as g.
+
+    It is a coupling, for `Separable`.
+
+    Args:
+        space: the `Grid` or `Basis` in which the curves are held, with d coordinates and Q nodes.
+        kernel: g, on one column of positions.
+
+    Raises:
+        TypeError: if `space` is not a `Grid` or `Basis`, or `kernel` is not a scalar kernel.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernels.Integral(kernels.Grid(torch.linspace(0, 1, 5)), RBFKernel()).matrix.shape
+        torch.Size([5, 5])
+    """
 
     def __init__(self, space: FunctionSpace, kernel: Kernel) -> None:
         super().__init__(space)
@@ -81,8 +102,21 @@ class Integral(FunctionCoupling):
 class Multiplication(FunctionCoupling):
     """(T f)(t) = h(t) f(t), for h ≥ 0: each position is learned on its own.
 
+    It is a coupling, for `Separable`.
+
     Args:
+        space: the `Grid` or `Basis` in which the curves are held, with d coordinates and Q nodes.
         function: h: a number, its values at the nodes, or a function or module of (Q, 1).
+
+    Raises:
+        TypeError: if `space` is not a `Grid` or `Basis`.
+        ValueError: unless h is real, finite and ≥ 0 at each node.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> kernels.Multiplication(kernels.Grid(torch.linspace(0, 1, 5)), torch.exp).matrix.shape
+        torch.Size([5, 5])
     """
 
     def __init__(

@@ -29,6 +29,22 @@ class OrthogonalMixing(OperatorKernel):
 
     Args:
         latents: the R ≤ d scalar kernels.
+        d: the number of outputs.
+        complex: whether the directions are complex.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Attributes:
+        variances: v, (R,), which can be assigned.
+
+    Raises:
+        TypeError: if a latent kernel is not scalar.
+        ValueError: unless 1 ≤ R ≤ d.
+
+    Examples:
+        >>> from gpytorch.kernels import MaternKernel, RBFKernel
+        >>> from opgp import kernels
+        >>> kernels.OrthogonalMixing([RBFKernel(), MaternKernel()], 5).directions.shape
+        torch.Size([5, 2])
     """
 
     variances = Constrained()
@@ -59,7 +75,7 @@ class OrthogonalMixing(OperatorKernel):
 
     @property
     def directions(self) -> Tensor:
-        """(d, R)."""
+        """The orthonormal columns u_r, (d, R)."""
         return self._directions(self.frame.dtype)
 
     def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
@@ -70,6 +86,11 @@ class OrthogonalMixing(OperatorKernel):
         )
 
     def noise(self) -> Coupling:
+        """The form of noise that `fit` learns beside this kernel.
+
+        Returns:
+            A new `Isotropic` coupling of the d outputs.
+        """
         return Isotropic(self.d)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
@@ -86,7 +107,23 @@ class OrthogonalMixing(OperatorKernel):
 
 
 class AffineMixing(nn.Module):
-    """A(s) = I + Σ_k z_k A_k, (d, d), where z is s less its centre, over its spread."""
+    """A(s) = I + Σ_k z_k A_k, (d, d), where z is s less its centre, over its spread.
+
+    It is a `mixing` for `VaryingMixing`. `fit` takes the centre and the spread from the data.
+
+    Args:
+        columns: the number p of input columns.
+        d: the number of outputs.
+
+    Attributes:
+        slopes: the learned A_k in the outputs' own units, (p, d, d), which start at zero.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> kernels.AffineMixing(1, 2)(torch.zeros(3, 1)).shape
+        torch.Size([3, 2, 2])
+    """
 
     centre: Tensor
     spread: Tensor
@@ -99,6 +136,14 @@ class AffineMixing(nn.Module):
             self.register_buffer(name, torch.full((size,), float(name != "centre")))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Evaluates A.
+
+        Args:
+            x: points, (n, p).
+
+        Returns:
+            A at each point, (n, d, d).
+        """
         slopes = self.slopes * self.units[:, None] / self.units
         return identity(len(slopes[0]), slopes) + torch.tensordot(
             (x - self.centre) / self.spread, slopes, 1
@@ -109,7 +154,21 @@ class VaryingMixing(OperatorKernel):
     """A(s) K(s, t) A(t)*: the outputs mix latent ones in a way that depends on the input.
 
     Args:
+        kernel: K, the operator-valued kernel of the latent outputs.
         mixing: A, a function or module from (n, p) to (n, d, outputs of K), such as `AffineMixing`.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: on evaluation, if `mixing` returns another shape.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> latent = kernels.Separable(RBFKernel(), torch.eye(2))
+        >>> kernel = kernels.VaryingMixing(latent, kernels.AffineMixing(1, 2))
+        >>> kernel.blocks([0.0, 1.0, 2.0], [0.5]).shape
+        torch.Size([3, 1, 2, 2])
     """
 
     def __init__(
@@ -164,10 +223,25 @@ class Views(OperatorKernel):
     """K_ij(s, t) = k(view_i(s), view_j(t)): one function, which each output reads in its own way.
 
     Args:
+        base_kernel: k, a scalar GPyTorch kernel on the q columns of a view.
         views: a function or module from (n, p) to (n, d, q); or (d, q) columns of x, -1 for zero.
         group: symmetries of a view, the identity among them, as permutations (g, q) or matrices
             (g, q, q). The function is averaged over them, which is valid for any `base_kernel`.
         coupling: a (d, d) matrix or `Covariance` that multiplies K entry by entry.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        TypeError: if `base_kernel` is not scalar.
+        ValueError: if `views` is neither a function nor a table of columns, or a row of `group` is
+            not a permutation; on evaluation, if a view has the wrong shape or names a missing
+            column.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Views(RBFKernel(), [[0, 1], [1, 0]])
+        >>> kernel.blocks([[1.0, 2.0]], [[2.0, 1.0]])[0, 0, 0, 1].item()
+        1.0
     """
 
     def __init__(

@@ -40,26 +40,64 @@ def decay(t: Tensor) -> Tensor:
 
 
 class Profile(gpytorch.Module):
+    """The base class of profiles. A subclass defines `forward`, and `*` multiplies two.
+
+    Calling a profile on a tensor of squared distances t ≥ 0 gives φ(t), in the same shape.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import profiles
+        >>> profiles.Gaussian()(torch.zeros(2, 3)).shape
+        torch.Size([2, 3])
+    """
+
     def __mul__(self, other: "Profile") -> "Product":
         return Product(self, other)
 
 
 class Gaussian(Profile):
-    """exp(-t)."""
+    """exp(-t).
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import profiles
+        >>> round(profiles.Gaussian()(torch.tensor(4.0)).item(), 3)
+        0.018
+    """
 
     def forward(self, t: Tensor) -> Tensor:
         return decay(t)
 
 
 class Laplace(Profile):
-    """exp(-√t)."""
+    """exp(-√t).
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import profiles
+        >>> round(profiles.Laplace()(torch.tensor(4.0)).item(), 3)
+        0.135
+    """
 
     def forward(self, t: Tensor) -> Tensor:
         return decay(power(t, 0.5))
 
 
 class PoweredExponential(Profile):
-    """exp(-t^α), for 0 < α ≤ 1."""
+    """exp(-t^α), for 0 < α ≤ 1.
+
+    Args:
+        alpha: the starting value of α, which is learned and can be assigned.
+
+    Raises:
+        ValueError: if α is outside (0, 1].
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import profiles
+        >>> round(profiles.PoweredExponential(0.5)(torch.tensor(4.0)).item(), 3)
+        0.135
+    """
 
     alpha = Constrained()
 
@@ -72,7 +110,20 @@ class PoweredExponential(Profile):
 
 
 class RationalQuadratic(Profile):
-    """(1 + t)^-β, for β > 0."""
+    """(1 + t)^-β, for β > 0.
+
+    Args:
+        beta: the starting value of β, which is learned and can be assigned.
+
+    Raises:
+        ValueError: if β is not positive.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import profiles
+        >>> round(profiles.RationalQuadratic(2.0)(torch.tensor(4.0)).item(), 3)
+        0.04
+    """
 
     beta = Constrained()
 
@@ -85,7 +136,21 @@ class RationalQuadratic(Profile):
 
 
 class Cauchy(RationalQuadratic):
-    """(1 + t^α)^-β, for 0 < α ≤ 1 and β > 0."""
+    """(1 + t^α)^-β, for 0 < α ≤ 1 and β > 0.
+
+    Args:
+        alpha: the starting value of α, which is learned and can be assigned.
+        beta: the starting value of β, which is learned and can be assigned.
+
+    Raises:
+        ValueError: if α is outside (0, 1], or β is not positive.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import profiles
+        >>> round(profiles.Cauchy(0.5, 1.0)(torch.tensor(4.0)).item(), 3)
+        0.333
+    """
 
     alpha = Constrained()
 
@@ -98,7 +163,20 @@ class Cauchy(RationalQuadratic):
 
 
 class Matern(Profile):
-    """2^(1-ν) z^ν K_ν(z) / Γ(ν) at z = √(2νt), for any ν > 0."""
+    """2^(1-ν) z^ν K_ν(z) / Γ(ν) at z = √(2νt), for any ν > 0.
+
+    Args:
+        nu: the starting value of ν, which is learned and can be assigned.
+
+    Raises:
+        ValueError: if ν is not positive.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import profiles
+        >>> round(profiles.Matern(0.5)(torch.tensor(4.0)).item(), 3)
+        0.135
+    """
 
     nu = Constrained()
 
@@ -112,7 +190,23 @@ class Matern(Profile):
 
 
 class Mixture(Profile):
-    """Σ w_i φ_i(t / s_i), with positive `weights` scaled to sum to 1, and `scales` s."""
+    """Σ w_i φ_i(t / s_i), with positive `weights` scaled to sum to 1, and `scales` s.
+
+    Args:
+        *profiles: the k profiles φ_i.
+        weights: their starting weights, (k,), equal by default.
+        scales: their starting scales, (k,). By default each is 4 times the last, centred on 1.
+
+    Raises:
+        TypeError: if there is no profile, or something else is among them.
+        ValueError: if a weight or a scale is not positive.
+
+    Examples:
+        >>> from opgp.kernels import profiles
+        >>> mixture = profiles.Mixture(profiles.Gaussian(), profiles.Laplace())
+        >>> [round(scale, 3) for scale in mixture.scales.tolist()]
+        [0.5, 2.0]
+    """
 
     weights = Constrained()
     scales = Constrained()
@@ -134,7 +228,21 @@ class Mixture(Profile):
 
 
 class Product(Profile):
-    """φ1(t) φ2(t) ..., also written `first * second`."""
+    """φ1(t) φ2(t) ..., also written `first * second`.
+
+    Args:
+        *profiles: the factors.
+
+    Raises:
+        TypeError: if there is no profile, or something else is among them.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import profiles
+        >>> product = profiles.Gaussian() * profiles.Laplace()
+        >>> round(product(torch.tensor(1.0)).item(), 3)
+        0.135
+    """
 
     def __init__(self, *profiles: Profile) -> None:
         super().__init__()

@@ -20,8 +20,20 @@ class Separable(OperatorKernel):
 
     Args:
         base_kernel: k, any scalar GPyTorch kernel.
-        coupling: B: a fixed Hermitian positive semidefinite (d, d) matrix, an `opgp.Covariance`
-            to learn it, or another `Coupling`. `.coupling.matrix` reads it in every case.
+        coupling: B: a fixed Hermitian positive semidefinite (d, d) matrix, an `opgp.Covariance` to
+            learn it, or another `Coupling`. `.coupling.matrix` reads it in every case.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        TypeError: if `base_kernel` is not a scalar GPyTorch kernel.
+        ValueError: if a fixed B is not a finite Hermitian positive semidefinite matrix.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.Separable(RBFKernel(), [[2.0, 1.0], [1.0, 2.0]])
+        >>> kernel.blocks([0.0], [0.0])[0, 0].tolist()
+        [[2.0, 1.0], [1.0, 2.0]]
     """
 
     def __init__(self, base_kernel: Kernel, coupling: Coupling | ArrayLike, **kwargs: Any) -> None:

@@ -24,7 +24,28 @@ from .symbolic import Lowered, SymbolicTerm, evaluated, modulated
 def as_operator_kernel(
     kernel: Kernel, name: str = "kernel", *, signed: bool = False
 ) -> OperatorKernel:
-    """`kernel` itself if it is one, or else a view of it that shares its parameters."""
+    """Gives any GPyTorch kernel the methods of an `OperatorKernel`.
+
+    Args:
+        kernel: a kernel of opgp or of GPyTorch. A scalar one has one output.
+        name: what an error calls it.
+        signed: whether to accept a difference of kernels.
+
+    Returns:
+        `kernel` itself if it is an `OperatorKernel`, or else a view of it that shares its
+        parameters.
+
+    Raises:
+        TypeError: if it is not a kernel.
+        ValueError: if it has a batch shape, or holds a difference and `signed` is not set.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> kernel = kernels.as_operator_kernel(RBFKernel())
+        >>> kernel.blocks([0.0, 1.0, 2.0], [0.5]).shape
+        torch.Size([3, 1, 1, 1])
+    """
     if not isinstance(kernel, Kernel):
         raise TypeError(f"{name} must be an opgp or GPyTorch kernel, not {type(kernel).__name__}.")
     if not signed and any(isinstance(part, Signed) for part in kernel.modules()):

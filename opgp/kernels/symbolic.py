@@ -21,7 +21,20 @@ from ..linalg.terms import SeparableTerm, TensorTerm, Term, Terms, multiplied_ou
 
 
 class Product(NamedTuple):
-    """`weight` times the product of `factors`, of which a constant has none."""
+    """`weight` times the product of `factors`, of which a constant has none.
+
+    Attributes:
+        weight: a number, or a tensor with one for each batch element.
+        factors: the stationary kernels that are multiplied.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import symbolic
+        >>> x = torch.tensor([[0.0], [1.0]])
+        >>> scalar = symbolic.Stationary(x, x, 0.5, torch.ones(1, 1))
+        >>> [len(product.factors) for product in (scalar * scalar + scalar).products()]
+        [2, 1]
+    """
 
     weight: Tensor | float
     factors: tuple["Stationary", ...]
@@ -29,7 +42,22 @@ class Product(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Scalar(ABC):
-    """A scalar kernel between the points `left`, (..., n, p), and `right`, (..., m, p)."""
+    """A scalar kernel between the points `left`, (..., n, p), and `right`, (..., m, p).
+
+    Scalars between the same points combine with `+` and `*`.
+
+    Attributes:
+        left: the points of the rows, (..., n, p).
+        right: the points of the columns, (..., m, p).
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import symbolic
+        >>> x = torch.tensor([[0.0], [1.0]])
+        >>> scalar = symbolic.Stationary(x, x, 0.5, torch.ones(1, 1))
+        >>> (scalar + scalar).matrix.diagonal().tolist()
+        [2.0, 2.0]
+    """
 
     left: Tensor
     right: Tensor
@@ -44,15 +72,23 @@ class Scalar(ABC):
 
     @abstractmethod
     def evaluate(self) -> Tensor:
-        """`matrix`, without the check and not kept."""
+        """Computes `matrix`, without the check on memory and without keeping it.
+
+        Returns:
+            The values, (..., n, m).
+        """
 
     @abstractmethod
     def products(self) -> list[Product] | None:
-        """The kernel as a sum of products of `Stationary` factors, or None if it is not one."""
+        """The kernel as a sum of products of `Stationary` factors.
+
+        Returns:
+            The summands, or None if the kernel is not such a sum.
+        """
 
     @property
     def unknown(self) -> str | None:
-        """The name of a part that has no formula."""
+        """The name of a part that has no formula, or None if every part has one."""
         return None
 
     def __add__(self, other: "Scalar") -> "Scalar":
@@ -66,9 +102,22 @@ class Scalar(ABC):
 class Stationary(Scalar):
     """The Matérn profile of smoothness `nu` at the distance |rates · (left_i - right_j)|.
 
-    Args:
+    Attributes:
+        left: the points of the rows, (..., n, p).
+        right: the points of the columns, (..., m, p).
         nu: 0.5, 1.5, 2.5, or `math.inf` for the RBF.
-        rates: (1, p) or (1, 1): √(2ν) / lengthscale, or 1 / lengthscale for the RBF.
+        rates: √(2ν) / lengthscale, or 1 / lengthscale for the RBF, as (1, p) or (1, 1).
+
+    Raises:
+        ValueError: if `nu` is any other number.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import symbolic
+        >>> x = torch.tensor([[0.0], [1.0]])
+        >>> scalar = symbolic.Stationary(x, x, 0.5, torch.ones(1, 1))
+        >>> round(scalar.matrix[0, 1].item(), 3)
+        0.368
     """
 
     nu: float
@@ -79,7 +128,11 @@ class Stationary(Scalar):
             raise ValueError(f"nu must be 0.5, 1.5, 2.5 or math.inf, not {self.nu}.")
 
     def scaled(self) -> tuple[Tensor, Tensor]:
-        """Both sets of points times the rates, about a centre that keeps Unix times' digits."""
+        """Both sets of points times the rates, about a centre that keeps Unix times' digits.
+
+        Returns:
+            The scaled `left`, (..., n, p), and the scaled `right`, (..., m, p).
+        """
         centre = self.right[..., :1, :].detach() if self.right.shape[-2] else 0
         left = (self.left - centre) * self.rates
         return left, left if self.right is self.left else (self.right - centre) * self.rates
@@ -93,7 +146,20 @@ class Stationary(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Scalar):
-    """The same `value` for every pair of points."""
+    """The same `value` for every pair of points.
+
+    Attributes:
+        left: the points of the rows, (..., n, p).
+        right: the points of the columns, (..., m, p).
+        value: a tensor with no axes, or with the batch axes.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import symbolic
+        >>> x = torch.zeros(2, 1)
+        >>> symbolic.Constant(x, x, torch.tensor(3.0)).matrix.tolist()
+        [[3.0, 3.0], [3.0, 3.0]]
+    """
 
     value: Tensor
 
@@ -108,7 +174,23 @@ class Constant(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Opaque(Scalar):
-    """A kernel known only by `function`, which maps the two sets of points to its matrix."""
+    """A kernel known only by `function`, which maps the two sets of points to its matrix.
+
+    Attributes:
+        left: the points of the rows, (..., n, p).
+        right: the points of the columns, (..., m, p).
+        function: maps `left` and `right` to (..., n, m). Evaluating raises `ValueError` if it
+            returns another shape.
+        name: what `unknown` calls this kernel.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import symbolic
+        >>> x = torch.tensor([[1.0], [2.0]])
+        >>> linear = symbolic.Opaque(x, x, lambda s, t: s @ t.mT, "linear")
+        >>> linear.matrix.tolist(), linear.products()
+        ([[1.0, 2.0], [2.0, 4.0]], None)
+    """
 
     function: Callable[[Tensor, Tensor], Tensor]
     name: str
@@ -164,6 +246,15 @@ class SymbolicTerm:
 
     Attributes:
         unit: the term at one pair of points where the scalar is 1, which holds B.
+        scalar: the formula of the scalar part.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import symbolic
+        >>> x = torch.tensor([[0.0], [1.0]])
+        >>> scalar = symbolic.Stationary(x, x, 0.5, torch.ones(1, 1))
+        >>> symbolic.SymbolicTerm.of(scalar, torch.eye(3)).shape
+        (2, 3, 2, 3)
     """
 
     scalar: Scalar
@@ -171,25 +262,60 @@ class SymbolicTerm:
 
     @classmethod
     def of(cls, scalar: Scalar, coupling: Tensor) -> "SymbolicTerm":
-        """The term with the (d, d) matrix `coupling` as B."""
+        """Makes the term scalar(s, t) · B.
+
+        Args:
+            scalar: the formula of the scalar part.
+            coupling: B, a tensor (d, d).
+
+        Returns:
+            The term, which is not evaluated.
+        """
         return cls(scalar, SeparableTerm(scalar.left.new_ones(1, 1), coupling))
 
     @property
     def coupling(self) -> Tensor:
+        """The matrix B, (d, e)."""
         return multiplied_out(self.unit).tensors[1]
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
+        """The sizes (n, d, m, e): points and outputs of the rows, then of the columns."""
         _, d, _, e = self.unit.shape
         return self.scalar.left.shape[-2], d, self.scalar.right.shape[-2], e
 
     def scale(self, factor: Tensor) -> "SymbolicTerm":
+        """Multiplies the term by a number.
+
+        Args:
+            factor: a tensor with no axes, or with the batch axes.
+
+        Returns:
+            A term with the same formula.
+        """
         return replace(self, unit=self.unit.scale(factor))  # type: ignore[arg-type]
 
     def congruence(self, left: Tensor | None, right: Tensor | None) -> "SymbolicTerm":
+        """Maps the outputs, so that B becomes left · B · right*.
+
+        Args:
+            left: a matrix (d', d), or None for the identity.
+            right: a matrix (e', e), or None for the identity.
+
+        Returns:
+            A term with the same formula, of shape (n, d', m, e').
+        """
         return replace(self, unit=self.unit.congruence(left, right))  # type: ignore[arg-type]
 
     def evaluated(self) -> Term:
+        """Evaluates the formula.
+
+        Returns:
+            The term that holds the scalar Gram matrix, (..., n, m), and B.
+
+        Raises:
+            MemoryError: if that matrix cannot fit.
+        """
         return replace(self.unit, kernel=self.scalar.matrix)
 
     def __getattr__(self, name: str) -> Any:
@@ -203,11 +329,45 @@ Lowered = tuple[Term | SymbolicTerm, ...]
 
 
 def evaluated(terms: Lowered) -> Terms:
+    """Evaluates every formula among some terms.
+
+    Args:
+        terms: a tuple of terms, as from `OperatorKernel.lower`.
+
+    Returns:
+        The terms in the same order, none of them symbolic.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import symbolic
+        >>> x = torch.tensor([[0.0], [1.0]])
+        >>> scalar = symbolic.Stationary(x, x, 0.5, torch.ones(1, 1))
+        >>> (term,) = symbolic.evaluated((symbolic.SymbolicTerm.of(scalar, torch.eye(3)),))
+        >>> term.dense().shape
+        torch.Size([2, 3, 2, 3])
+    """
     return tuple(term.evaluated() if isinstance(term, SymbolicTerm) else term for term in terms)
 
 
 def modulated(terms: Lowered, scalar: Scalar) -> Lowered:
-    """Each term times a scalar kernel. A constant one costs no term its structure."""
+    """Each term times a scalar kernel. A constant one costs no term its structure.
+
+    Args:
+        terms: a tuple of terms, as from `OperatorKernel.lower`.
+        scalar: the factor, between the same points as the terms.
+
+    Returns:
+        The products, in the same order. Symbolic terms stay symbolic.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import symbolic
+        >>> x = torch.tensor([[0.0], [1.0]])
+        >>> scalar = symbolic.Stationary(x, x, 0.5, torch.ones(1, 1))
+        >>> (term,) = symbolic.modulated((symbolic.SymbolicTerm.of(scalar, torch.eye(3)),), scalar)
+        >>> len(term.scalar.products()[0].factors)
+        2
+    """
     products = scalar.products()
     if products and not any(factors for _, factors in products):
         weight = reduce(torch.add, (torch.as_tensor(weight) for weight, _ in products))
@@ -224,6 +384,22 @@ def stationary_parts(terms: Lowered) -> list[tuple[Stationary, Tensor]] | None:
     """Profiles with their couplings that sum to the terms, or None if there are none such.
 
     A constant becomes a profile of rate zero on the points of the first true one.
+
+    Args:
+        terms: a tuple of terms, as from `OperatorKernel.lower`.
+
+    Returns:
+        Pairs of a profile and its coupling, (d, d); or None if a term is not symbolic, has no
+        formula, or multiplies two profiles.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import MaternKernel
+        >>> from opgp import kernels
+        >>> from opgp.kernels import symbolic
+        >>> kernel, x = kernels.Separable(MaternKernel(1.5), torch.eye(2)), torch.rand(4, 1)
+        >>> [part.nu for part, _ in symbolic.stationary_parts(kernel.lower(x, x))]
+        [1.5]
     """
     found: list[tuple[tuple[Stationary, ...], Tensor]] = []
     for term in terms:
@@ -239,7 +415,23 @@ def stationary_parts(terms: Lowered) -> list[tuple[Stationary, Tensor]] | None:
 
 
 def markov_terms(terms: Lowered) -> Terms | None:
-    """The terms as a state space, or None unless all are Matérn kernels of the same times."""
+    """The terms as a state space, or None unless all are Matérn kernels of the same times.
+
+    Args:
+        terms: a tuple of terms, as from `OperatorKernel.lower`.
+
+    Returns:
+        A term in state-space form for each profile, or None.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import MaternKernel
+        >>> from opgp import kernels
+        >>> from opgp.kernels import symbolic
+        >>> kernel, x = kernels.Separable(MaternKernel(1.5), torch.eye(2)), torch.rand(4, 1)
+        >>> len(symbolic.markov_terms(kernel.lower(x, x)))
+        1
+    """
     if (parts := stationary_parts(terms)) is None:
         return None
     times = parts[0][0]
