@@ -4,7 +4,8 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false
-markdown_extensions: [tables, fenced_code]
+# With betterem, the star of an adjoint, as in "T* K T*", does not start emphasis.
+markdown_extensions: [tables, fenced_code, pymdownx.betterem]
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -19,7 +20,7 @@ plugins:
             show_root_heading: true
             heading_level: 3
             merge_init_into_class: true
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false}
 nav:
   - index.md
   - Tutorials:
