@@ -18,29 +18,6 @@ from matplotlib import pyplot
 
 import opgp
 
-NOT_YET_COVERED = [
-    "opgp.data.schema",
-    "opgp.fitting.fit",
-    "opgp.fitting.search",
-    "opgp.kernels.couplings",
-    "opgp.kernels.lattice",
-    "opgp.kernels.lines",
-    "opgp.kernels.maps",
-    "opgp.kernels.radial.bags",
-    "opgp.kernels.radial.curves",
-    "opgp.kernels.radial.kernel",
-    "opgp.kernels.radial.measures",
-    "opgp.kernels.spaces",
-    "opgp.models.exact",
-    "opgp.models.storage",
-    "opgp.process.process",
-    "opgp.quantum.model",
-    "opgp.solvers.base",
-    "opgp.solvers.choice",
-    "opgp.solvers.inducing",
-    "opgp.solvers.iterative",
-]
-
 PACKAGE = Path(opgp.__file__).parent
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
 WITH_EXAMPLES = sorted(
@@ -148,8 +125,6 @@ REFERENCE = reference()
 @pytest.mark.parametrize("module", sorted(REFERENCE))
 def test_arguments_and_results_are_described(module):
     found = [f"{function_of(m).__qualname__} {f}" for m in REFERENCE[module] for f in faults(m)]
-    if found and module in NOT_YET_COVERED:
-        pytest.xfail("its docstrings are not complete")
     assert not found, "\n".join(found)
 
 

@@ -85,7 +85,14 @@ def _keys(y: Any) -> tuple[Any, ...] | None:
 
 
 class Labels(NamedTuple):
-    """What makes a result a DataFrame. `keys` and `rows` are pandas' own labels."""
+    """What makes a result a DataFrame.
+
+    Attributes:
+        names: of the outputs, as strings.
+        keys: the same as pandas labels them.
+        rows: pandas' index.
+        backend: the library that the tables came from.
+    """
 
     names: tuple[str, ...] | None = None
     keys: tuple[Any, ...] | None = None

@@ -281,6 +281,8 @@ def kaczmarz(kernel: Kernel, x: ArrayLike, y: ArrayLike, *, sweeps: int = 100) -
         >>> round(found.function([2.0]).item(), 6), found.residual < 1e-6
         (3.0, True)
     """
+    if sweeps < 0:
+        raise ValueError(f"sweeps must not be negative, but is {sweeps}.")
     kernel = frozen(kernel, x)
     points = sample_points(kernel, x)
     terms = kernel.terms(points, points)

@@ -197,6 +197,8 @@ class Sum(OperatorKernel):
 
     def __init__(self, *kernels: OperatorKernel, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        if not kernels:
+            raise ValueError("A Sum needs at least one kernel.")
         for position, kernel in enumerate(kernels):
             self.add_module(str(position), kernel)
 

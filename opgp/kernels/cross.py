@@ -215,6 +215,8 @@ class SpectralMixture(_PerOutput):
         self, d: int, components: int = 2, *, columns: int = 1, complex: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(d, columns, **kwargs)
+        if components < 1:
+            raise ValueError(f"components must be at least 1, not {components}.")
         self.complex = complex
         self.couplings: Any = nn.ModuleList(Covariance(d, complex=True) for _ in range(components))
         add_parameter(self, "lengthscales", components, d, columns)

@@ -243,7 +243,7 @@ class ExactModel(gpytorch.models.ExactGP):
             noise: known variances to add: a number, (d,), (m,) or (m, d).
             noise_covariance: a known covariance on H to add, (d, d) or (m, d, d).
                 It is refused under a transform.
-            directions: vectors a, (m, d) or (m, q, d), to predict <a, f(x)> in place of f(x).
+            directions: vectors a, (m, d) or (m, q, d), to predict ⟨a, f(x)⟩ in place of f(x).
             at: for outputs that are functions, the positions at which to evaluate them, (q,).
 
         Returns:

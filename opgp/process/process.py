@@ -196,7 +196,7 @@ class GaussianProcess(gpytorch.Module):
                 data is never reused.
             noise: known variances to add: a number, (d,), (m,) or (m, d).
             noise_covariance: a known covariance on H to add, (d, d) or (m, d, d).
-            directions: vectors a, (m, d) or (m, q, d), to predict <a, f(x)> in place of f(x).
+            directions: vectors a, (m, d) or (m, q, d), to predict ⟨a, f(x)⟩ in place of f(x).
             at: for outputs that are functions, the positions at which to evaluate them, (q,).
 
         Returns:

@@ -215,8 +215,8 @@ def crps(
     """The continuous ranked probability score, ρ = |x - y|, in O(M log M) for M members.
 
     Args:
-        ensemble: M real members, (..., M); or a prediction, which is scored exactly and without
-            `weights` or `fair`.
+        ensemble: M real members, (..., M); or a prediction, which is scored exactly, and so
+            fairly, and takes no `weights`.
         outcome: what happened, (...,); for a prediction, in the shape of its mean.
         weights: of the members, (..., M). They are scaled to sum to 1.
         fair: whether to leave out the pairs of a member with itself, which makes the score unbiased
@@ -240,6 +240,8 @@ def crps(
     if members.is_complex() or values.is_complex() or not members.ndim:
         raise ValueError("crps takes a real ensemble (..., members); for complex use energy_score.")
     if is_law:
+        if weights is not None:
+            raise ValueError("weights belong to the members of an ensemble; a prediction has none.")
         return _exact_crps(ensemble, values.to(members.dtype))
     return _score(
         _sorted_rule,

@@ -154,6 +154,14 @@ def test_bounds_hold(options, low, high):
     assert low <= model.kernel.base_kernel.lengthscale.item() <= high + 1e-8
 
 
+@pytest.mark.parametrize("span", [0.05, 1, 30])
+def test_a_uniform_prior_holds_where_the_data_want_otherwise(span):
+    x = span * points(40)[:, 0]
+    kernel = stock.MaternKernel(lengthscale_prior=UniformPrior(0.1, 1.0))
+    model = opgp.fit(x, x / span + 0.01 * normal(40), kernel=kernel)
+    assert 0.1 <= model.kernel.base_kernel.lengthscale.item() <= 1
+
+
 @pytest.mark.parametrize("scale", [1e160, 1e-160])
 def test_extreme_units_are_named(scale):
     x, y = wave()

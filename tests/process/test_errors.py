@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from gpytorch.kernels import MaternKernel
+from gpytorch.kernels import MaternKernel, RBFKernel
 
 import opgp
 from opgp import GaussianProcess, Observations, kernels
@@ -110,3 +110,22 @@ def test_the_message_names_the_cause(message):
 def test_a_problem_beyond_memory_is_refused(n, d, options, message):
     with pytest.raises(MemoryError, match=message):
         opgp.fit(torch.rand(n, 2), torch.randn(n, d), **options)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (opgp.kernels.Sum, "at least one kernel"),
+        (lambda: opgp.kernels.SpectralMixture(2, 0), "components must be at least 1"),
+        (lambda: opgp.dilation.kaczmarz(RBFKernel(), [0.0], [1.0], sweeps=-1), "sweeps must not"),
+        (
+            lambda: opgp.stats.crps(
+                opgp.GaussianProcess(RBFKernel()).predict([0.0]), [[1.0]], weights=[1.0]
+            ),
+            "a prediction has none",
+        ),
+    ],
+)
+def test_counts_and_options_without_meaning_are_refused(attempt, message):
+    with pytest.raises(ValueError, match=message):
+        attempt()
