@@ -11,6 +11,7 @@ MAX_OUTPUTS = 10_000
 """Of a model, which holds a few (d, d) matrices."""
 MAX_CORRELATED = 2_000
 """Outputs with a learned `Covariance`, whose every step takes d³ operations."""
+_ROUNDING = 8  # distinct values, which rounding alone can give a constant column
 
 
 def require_at_most(count: int, limit: int, what: str, remedy: str) -> None:
@@ -42,26 +43,30 @@ def require_variation(values: Tensor, name: str, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def require_distinct(x: Tensor, dtype: torch.dtype) -> None:
+def require_distinct(x: Tensor, dtype: torch.dtype, *, offsets_only: bool = False) -> None:
     """Refuses points, (n, p), that single precision merges, or has merged, with their neighbours.
 
-    That is where its spacing exceeds a fifth of the typical gap between a column's values. Values
-    that came in single precision are blamed only if an offset took their digits.
+    That is where its spacing exceeds a fifth of the typical gap between a column's values, unless
+    other columns keep the points apart. With `offsets_only`, and for values that came in single
+    precision, a column is blamed only if an offset takes its digits.
     """
     if torch.float32 not in (dtype, x.dtype) or len(x) < 2:
         return
     low, high = x.aminmax(dim=0)
-    width, size = high - low, x.abs().amax(0)
-    offset = size > 10 * width
-    suspect = (width > 0) & (size * len(x) * 1e-4 > width) & (offset | (x.dtype != torch.float32))
+    width, size, rounded = high - low, x.abs().amax(0), x.dtype == torch.float32
+    suspect = (width > 0) & (size * len(x) * 1e-4 > width)
+    suspect &= (size > 10 * width) | (not (rounded or offsets_only))
     for column in suspect.nonzero()[:, 0].tolist():
         values = x[:, column].unique().double()
         spacing = 2.0 ** (values[1:].abs().log2().floor() - 23)
-        # With other columns, neighbours lie further apart than in any one of them.
-        room = 1 if offset[column] else len(values) ** (1 - 1 / x.shape[1])
-        if (spacing / (room * values.diff())).median() > 0.2:
-            raise ValueError(
-                f"Column [{column}] of x is too fine for single precision: its values lie "
-                f"{values.diff().median():.3g} apart, and float32 rounds them to steps of "
-                f"{spacing.median():.3g}. Subtract its offset first, or keep it in float64."
-            )
+        if (spacing / values.diff()).median() <= 0.2:
+            continue
+        if x.shape[1] > 1:
+            before = len(x) if rounded else len(x.unique(dim=0))
+            if len(values) <= _ROUNDING or len(x.float().unique(dim=0)) > 0.9 * before:
+                continue
+        raise ValueError(
+            f"Column [{column}] of x is too fine for single precision: the data's values lie "
+            f"{values.diff().median():.3g} apart, and float32 rounds them to steps of "
+            f"{spacing.median():.3g}. Subtract its offset first, or keep it in float64."
+        )

@@ -4,38 +4,101 @@ The bound cannot say: with too few points it is highest for a smooth kernel and 
 which the points seem to miss nothing. So the fit is compared with an exact fit to a subset.
 """
 
+import copy
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..linalg.matrices import squared_modulus
 from ..models.exact import ExactModel
+from ..solvers import Inducing
+from .optimise import Outcome
+from .parameters import Parameters
+from .training import Training
 
+_MOST = 8192  # features, up to which more points are taken unasked
 _FOLDS = 5
-_EXCESS = 0.2  # of the exact fit's squared error, which the approximation's may exceed it by
+_EXCESS = 0.2
+
+
+def run_inducing(
+    training: Training, parameters: Parameters, solver: Inducing, rows: Tensor
+) -> Outcome:
+    """Trains a model that was fitted exactly to `rows` on all the data, with enough points.
+
+    Raises:
+        ValueError: if the points that were given are too few, or the most that are taken unasked.
+    """
+    model, most = parameters.model, len(training.data.layout.distinct)
+    training.use(parameters, rows)
+    exact = _Standard.of(model)
+    start, outcome = copy.deepcopy(model.state_dict()), Outcome(0.0, 0, False)
+    training.use(parameters, None)
+    assert model.process.data is not None
+    problem = model.prior.problem(model.process.data)
+    count = solver.enough(problem) if solver.points is None else 0
+    while True:
+        training.solver = Inducing(count) if count else solver
+        outcome = training.run(parameters, None).after(outcome)
+        if count >= most or (ratio := exact.shortfall(*_held_out(model, rows))) is None:
+            return outcome
+        if not count or 2 * count * solver.width(problem) > _MOST:
+            more = "" if count else "Inducing() takes as many as it needs. "
+            raise ValueError(
+                f"solver={training.solver} has too few points for these data: its squared errors "
+                f"are {ratio:.3g} times those of an exact fit to {len(rows):,} rows. {more}"
+                "Give more points, or use solver=Iterative() or an exact solver."
+            )
+        count = min(2 * count, most)
+        model.load_state_dict(start)
 
 
 @torch.no_grad()
-def held_out_errors(model: ExactModel, rows: Tensor) -> Tensor:
-    """The squared errors on those rows of its data, each fifth of them left out in turn.
-
-    The result is (rows, q), with NaN at gaps. The hyperparameters stay as they are.
-    """
-    data, errors = model.process.data, model.data.values.real[rows].clone()
+def _held_out(model: ExactModel, rows: Tensor, *, variances: bool = False) -> list[Tensor]:
+    """The squared errors on those rows of its data, each fifth of them left out in turn; and on
+    request the variances of the function there. Each is (rows, q), with NaN at gaps."""
+    data = model.process.data
     assert data is not None
+    found = [data.values.real[rows].clone() for _ in range(1 + variances)]
     for fold in range(min(_FOLDS, len(rows))):
         held, kept = rows[fold::_FOLDS], torch.ones_like(data.observed[:, 0])
         kept[held] = False
         out = data.take(held)
         posterior = model.prior.given(data.take(kept), solver=model.solver)
-        mean = posterior.predict(out.x, directions=out.directions).mean
-        errors[fold::_FOLDS] = squared_modulus(out.values - mean.reshape(out.values.shape))
-    return errors
+        law = posterior.predict(out.x, directions=out.directions)
+        found[0][fold::_FOLDS] = squared_modulus(out.values - law.mean.reshape(out.values.shape))
+        if variances:
+            found[1][fold::_FOLDS] = law.variance.reshape(out.values.shape)
+    return found
 
 
-def shortfall(errors: Tensor, exact: Tensor) -> float | None:
-    """The ratio of the worst column's mean squared errors, if it is too high beyond doubt."""
-    excess = errors - (1 + _EXCESS) * exact
-    mean, count = excess.nanmean(0), (~excess.isnan()).sum(0)
-    doubt = ((excess - mean).square().nanmean(0) / (count - 1)).sqrt()
-    ratios = (errors.nanmean(0) / exact.nanmean(0))[(mean > 3 * doubt) & (count >= 10)]
-    return ratios.max().item() if len(ratios) else None
+class _Standard(NamedTuple):
+    """What an exact fit achieves on held-out values, (rows, q).
+
+    Attributes:
+        errors: their squared errors.
+        latent: the variances of the function.
+        total: those of the values, noise included, by which errors are weighed.
+    """
+
+    errors: Tensor
+    latent: Tensor
+    total: Tensor
+
+    @classmethod
+    def of(cls, model: ExactModel) -> "_Standard":
+        rows = torch.arange(len(model.data), device=model.data.x.device)
+        errors, latent = _held_out(model, rows, variances=True)
+        return cls(errors, latent, model.loo().variance.reshape(errors.shape))
+
+    def shortfall(self, errors: Tensor) -> float | None:
+        """The worst column's ratio of squared errors, if some are higher both beyond doubt and by
+        much: by the variance of the function, or by `_EXCESS` of that of the values."""
+        excess = (errors - self.errors) / self.total
+        mean, count = excess.nanmean(0), (~excess.isnan()).sum(0)
+        doubt = ((excess - mean).square().nanmean(0) / (count - 1)).sqrt()
+        much = (self.latent / self.total).nanmean(0).clamp_max(_EXCESS)
+        ratios = 1 + mean / (self.errors / self.total).nanmean(0)
+        ratios = ratios[(mean > 3 * doubt) & (mean > much) & (count >= 10)]
+        return ratios.max().item() if len(ratios) else None

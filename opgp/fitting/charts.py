@@ -16,7 +16,8 @@ from torch import Tensor
 from .._utils.arrays import deviations, pack, some, unpack
 from ..linalg.matrices import half_solve, identity, mm, semidefinite_root, sum_rows
 from ..linalg.terms import SeparableTerm, TensorTerm, flatten, total
-from .parameters import LearnedCovariance, Parameters, Positive
+from .bounds import Positive
+from .parameters import LearnedCovariance, Parameters
 
 _SEPARATE = 128
 """Of the entries of one parameter, at most, that are whitened one by one. Each takes a Gram matrix,

@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 from ..solvers import NotConverged, NotPositiveDefinite
 from .charts import Coordinates
-from .parameters import OutsidePrior, Parameters
+from .parameters import Parameters
 
 _WINDOW = 3  # iterations over which progress is judged
 
@@ -19,6 +19,10 @@ class Outcome(NamedTuple):
     evidence: float  # the log marginal likelihood
     steps: int
     converged: bool
+
+    def after(self, earlier: "Outcome") -> "Outcome":
+        """With the steps of an earlier run counted too."""
+        return self._replace(steps=earlier.steps + self.steps)
 
 
 def optimise(
@@ -119,7 +123,7 @@ class _Round:
                 raise NotPositiveDefinite(
                     "The density or its gradient is not finite; check the kernel."
                 )
-        except (NotPositiveDefinite, NotConverged, OutsidePrior):
+        except (NotPositiveDefinite, NotConverged):
             if not self.history:
                 raise
             return self.history[0] + 1e3, np.zeros_like(at)  # the line search steps back

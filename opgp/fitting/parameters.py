@@ -9,112 +9,14 @@ from dataclasses import dataclass
 
 import gpytorch
 import torch
-from gpytorch.constraints import GreaterThan, Interval
-from gpytorch.utils.transforms import inv_softplus
+from gpytorch.constraints import GreaterThan
 from torch import Tensor, nn
 
 from .._utils.arrays import correlation
 from ..kernels import Covariance
 from ..linalg.matrices import cholesky, factor_logdet
 from ..models.exact import ExactModel
-from ..solvers.deferred import leaves_of
-
-_SIZES = "lengthscale", "outputscale", "variance", "period_length"  # never negative
-
-
-class OutsidePrior(ValueError):
-    """A prior gives the parameters no density."""
-
-
-@dataclass
-class Positive:
-    """A parameter that GPyTorch keeps above a bound through softplus."""
-
-    raw: nn.Parameter
-    centre: Tensor | None = None  # of the prior on its logarithm
-
-    def log(self) -> Tensor:
-        return nn.functional.softplus(self.raw).log()
-
-    def raw_from(self, log: Tensor) -> Tensor:
-        return inv_softplus(log.exp())
-
-    def penalty(self) -> Tensor:
-        """Student's t, both for the common shift of the logarithms and for how they differ."""
-        assert self.centre is not None
-        shift = self.log() - self.centre
-        apart = (shift - shift.mean()) / 0.8
-        scores = torch.cat([shift.mean()[None] / 2, apart.flatten()])
-        return 2.5 * (scores.square() / 4).log1p().sum()
-
-
-@dataclass(kw_only=True)
-class Bounded(Positive):
-    """A parameter with bounds that GPyTorch leaves to the optimiser, or that its prior sets.
-
-    Its "logarithm" is that of the distance from the one bound, or of the odds between two.
-    """
-
-    constraint: Interval
-    low: Tensor
-    high: Tensor
-
-    def __post_init__(self) -> None:
-        """Moves a value that is not well inside the bounds there."""
-        value = self.constraint.transform(self.raw.detach())
-        finite = self.low.where(self.low.isfinite(), self.high)
-        margin = (0.1 * finite.abs().maximum(value.abs())).minimum(0.1 * (self.high - self.low))
-        margin = margin.where(margin > 0, 0.1 * (self.high - self.low).clamp_max(1))
-        value = value.where(value > self.low, self.low + margin)
-        value = value.where(value < self.high, self.high - margin)
-        self.raw.data.copy_(self.constraint.inverse_transform(value))
-
-    def log(self) -> Tensor:
-        value = self.constraint.transform(self.raw)
-        above, below = value - self.low, self.high - value
-        return (above.where(self.low.isfinite(), 1) / below.where(self.high.isfinite(), 1)).log()
-
-    def raw_from(self, log: Tensor) -> Tensor:
-        low, high = (bound.nan_to_num(posinf=0, neginf=0) for bound in (self.low, self.high))
-        least = 64 * torch.finfo(log.dtype).eps
-        between = low + (high - low) * log.sigmoid().clamp(least, 1 - least)
-        value = torch.where(
-            self.low.isfinite(),
-            between.where(self.high.isfinite(), low + log.exp() + least * low.abs()),
-            high - (-log).exp() - least * high.abs(),
-        )
-        return self.constraint.inverse_transform(value)
-
-
-@torch.enable_grad()
-def _bounded(module: nn.Module, name: str, raw: nn.Parameter) -> Bounded | None:
-    """None if the parameter's own transform keeps it wherever it may be."""
-    if not isinstance(module, gpytorch.Module):
-        return None
-    constraint = module.constraint_for_parameter_name(name)
-    constraint = constraint or Interval(-1, 1, transform=None, inv_transform=None)
-    own = constraint.lower_bound.to(raw), constraint.upper_bound.to(raw)
-    if module.constraint_for_parameter_name(name) is None:
-        own = own[0] - torch.inf, own[1] + torch.inf
-    (low, high), value = own, constraint.transform(raw)
-    if not constraint.enforced and name.endswith(_SIZES):
-        low = low.clamp_min(0)
-    for _, owner, prior, closure, _ in module.named_priors():
-        if owner is module and _is_prior_of(closure(owner), raw, value):
-            support = getattr(prior.support, "base_constraint", prior.support)
-            low = low.maximum(torch.as_tensor(getattr(support, "lower_bound", -torch.inf)).to(raw))
-            high = high.minimum(torch.as_tensor(getattr(support, "upper_bound", torch.inf)).to(raw))
-    if (low >= high).any():
-        raise ValueError(f"The prior and the constraint of {name} leave it no value.")
-    kept = constraint.enforced and (low == own[0]).all() and (high == own[1]).all()
-    if kept or not (low.isfinite() | high.isfinite()).all():
-        return None
-    return Bounded(raw, constraint=constraint, low=low, high=high)
-
-
-def _is_prior_of(argument: Tensor, raw: Tensor, value: Tensor) -> bool:
-    """Whether a prior's argument is this parameter's value, and not another that equals it."""
-    return torch.equal(argument, value) and any(leaf is raw for leaf in leaves_of([argument]))
+from .bounds import Positive, bounded, walled_log_prob
 
 
 @dataclass
@@ -178,6 +80,7 @@ class Parameters:
     def __init__(self, model: ExactModel, variances: Tensor, rows: float) -> None:
         self.model, self.variances, self.rows = model, variances, rows
         self.hold_correlations = False
+        self._kept: set[str] = set()  # priors whose support the coordinates keep to
         self.positives: list[Positive] = []
         self.couplings: list[LearnedCovariance] = []
         self.free: list[nn.Parameter] = []
@@ -192,9 +95,10 @@ class Parameters:
                     self.couplings.append(
                         LearnedCovariance(module, module in noises, centre if default else None)
                     )
-                elif (bounded := _bounded(module, name, raw)) is not None:
-                    bounded.centre = bounded.log().detach() if default else None
-                    self.positives.append(bounded)
+                elif (kept := bounded(model, module, name)) is not None:
+                    kept.centre = kept.log().detach() if default and not kept.priors else None
+                    self.positives.append(kept)
+                    self._kept.update(kept.priors)
                 elif _is_softplus(module, name):
                     centre = Positive(raw).log().detach()
                     self.positives.append(Positive(raw, centre if default else None))
@@ -223,12 +127,19 @@ class Parameters:
         full = [c for c in self.couplings if c.centre is not None and not c.module.diagonal]
         return [c for c in full if c.module.rank == c.module.d > max(1, self.rows / 3)]
 
+    @torch.no_grad()
+    def require_support(self) -> None:
+        for name, module, prior, closure, _ in self.model.named_priors():
+            if not prior.support.check(closure(module)).all():
+                raise ValueError(f"fit found no parameters within the support of the prior {name}.")
+
     def log_prior(self) -> Tensor:
         total = self.variances.new_zeros(())
         for name, module, prior, closure, _ in self.model.named_priors():
-            if not prior.support.check(value := closure(module)).all():
-                raise OutsidePrior(f"The values that {name} is a prior of lie outside its support.")
-            total = total + prior.log_prob(value).sum()
+            if name in self._kept:
+                total = total + prior.log_prob(closure(module)).sum()
+            else:
+                total = total + walled_log_prob(prior, closure(module), 100 * max(self.rows, 50))
         total = total - sum(p.penalty() for p in self.positives if p.centre is not None)
         return total - sum(c.penalty(self.rows) for c in self.couplings if c.centre is not None)
 

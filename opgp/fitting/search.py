@@ -9,6 +9,7 @@ from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 from ..kernels import Covariance, OperatorKernel, Separable
 from ..models.exact import ExactModel
 from ..solvers import Inducing, StateSpace
+from .adequacy import run_inducing
 from .optimise import Outcome
 from .parameters import Parameters
 from .training import Training
@@ -177,7 +178,13 @@ def _finish(
     name = max(fitted, key=lambda name: fitted[name].score)
     parameters, outcome = fitted[name]
     steps = sum(candidate.outcome.steps for candidate in fitted.values())
-    outcome = training.run_on_all(parameters, rows, outcome)
+    if rows is None:
+        outcome = outcome._replace(steps=0)
+    elif isinstance(training.solver, Inducing):
+        outcome = run_inducing(training, parameters, training.solver, rows)
+    else:
+        outcome = training.run(parameters, None)
+    outcome = training.reweigh(parameters, outcome)
     steps += outcome.steps
     if parameters.hold_correlations:
         last = training.release(parameters)
@@ -185,6 +192,7 @@ def _finish(
             steps + last.steps,
             last._replace(converged=last.converged and outcome.converged),
         )
+    parameters.require_support()
     trials = tuple(Trial(key, value.score, value.outcome.steps) for key, value in fitted.items())
     count = len(training.data if rows is None else rows)
     parameters.model.search = Search(trials, name, count, steps, outcome.converged)

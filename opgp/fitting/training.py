@@ -18,7 +18,7 @@ from ..data.observations import NoiseSource, Observations
 from ..kernels import Coupling, Covariance, OperatorKernel, Warped
 from ..kernels.means import Mean
 from ..kernels.scalar import active, distances
-from ..kernels.start import has_open_lengthscale, is_untouched, start_periods
+from ..kernels.start import assign, has_open_lengthscale, is_untouched, start_periods
 from ..models.exact import ExactModel
 from ..models.likelihood import GaussianNoise, noise_for
 from ..models.moments import Moments
@@ -26,13 +26,12 @@ from ..models.transforms import MAX_ROUNDS, fitted_levels, have_settled, log_of
 from ..process.process import GaussianProcess
 from ..solvers import Inducing, NotPositiveDefinite, Solver
 from ..solvers.choice import as_solver
-from .adequacy import held_out_errors, shortfall
+from .bounds import Positive
 from .optimise import Outcome, optimise
-from .parameters import Parameters, Positive
+from .parameters import Parameters
 
 _SCAN_FLOPS = 1e8
 _MANY = 3000  # rows
-_MOST_INDUCING = 8192  # inducing values that are taken unasked
 _EXACT_VALUES = 3000  # at most, in the subset that starts an approximate fit
 
 
@@ -156,55 +155,19 @@ class Training:
                 held.enter_context(coupling.module.uncorrelated())
             return optimise(parameters, tolerance, self.max_steps, self.on_step)
 
-    def run_on_all(self, parameters: Parameters, rows: Tensor | None, last: Outcome) -> Outcome:
-        """Trains on all the data a model that ended as `last` on `rows`. Only new steps count."""
-        outcome = last._replace(steps=0)
-        if isinstance(self.solver, Inducing):
-            outcome = self._run_inducing(parameters, self.solver, rows)
-        elif rows is not None:
-            outcome = self.run(parameters, None)
-        for _ in range(0 if self.unlogged is None else MAX_ROUNDS):
-            assert self.unlogged is not None
+    def reweigh(self, parameters: Parameters, outcome: Outcome) -> Outcome:
+        """Converts known noise to the log scale at the fitted levels and trains again, until those
+        settle. The steps are added to those of `outcome`."""
+        if self.unlogged is None:
+            return outcome
+        for _ in range(MAX_ROUNDS):
             earlier = self.unlogged.y if self.levels is None else self.levels
             self.levels = fitted_levels(parameters.model.process, self.unlogged)
             self.data = log_of(self.unlogged, self.levels)
-            again = self.run(parameters, None)
-            outcome = again._replace(steps=outcome.steps + again.steps)
+            outcome = self.run(parameters, None).after(outcome)
             if have_settled(self.levels, earlier):
                 break
         return outcome
-
-    def _run_inducing(
-        self, parameters: Parameters, solver: Inducing, rows: Tensor | None
-    ) -> Outcome:
-        """From an exact fit to `rows`, with as many points as it takes to predict as well."""
-        assert rows is not None
-        model, steps, most = parameters.model, 0, len(self.data.layout.distinct)
-        self.use(parameters, rows)
-        exact, start = (
-            held_out_errors(model, torch.arange(len(rows)).to(rows)),
-            copy.deepcopy(model.state_dict()),
-        )
-        self.use(parameters, None)
-        assert model.process.data is not None
-        count = (
-            solver.enough(model.prior.problem(model.process.data)) if solver.points is None else 0
-        )
-        while True:
-            self.solver = Inducing(count) if count else solver
-            outcome = self.run(parameters, None)
-            steps += outcome.steps
-            if (ratio := shortfall(held_out_errors(model, rows), exact)) is None or count >= most:
-                return outcome._replace(steps=steps)
-            if not count or 2 * count * self.data.d > _MOST_INDUCING:
-                more = "" if count else "Inducing() takes as many as it needs. "
-                raise ValueError(
-                    f"solver={self.solver} has too few points for these data: its squared errors "
-                    f"are {ratio:.3g} times those of an exact fit to {len(rows):,} rows. {more}"
-                    "Give more points, or use solver=Iterative() or an exact solver."
-                )
-            count = min(2 * count, most)
-            model.load_state_dict(start)
 
     def release(self, parameters: Parameters) -> Outcome:
         """Learns the correlations that `run` held, and nothing else.
@@ -278,4 +241,7 @@ def start_mean(mean: Mean, centre: Tensor) -> None:
     values = centre.real if len(parts) == len(centre) else centre.real.mean().expand(len(parts))
     for part, value in zip(parts, values, strict=True):
         if isinstance(part, ConstantMean) and is_untouched(part.raw_constant):
-            part.constant = value
+            if part.constraint_for_parameter_name("raw_constant") is None:
+                part.constant = value
+            else:
+                assign(part, "raw_constant", value)

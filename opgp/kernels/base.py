@@ -51,7 +51,8 @@ class BlockKernel(Kernel):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """A subclass that redefines `blocks` is evaluated by those, whatever its parent's terms."""
         super().__init_subclass__(**kwargs)
-        if "blocks" in vars(cls) and "structure" not in vars(cls):
+        nearest = next(vars(k) for k in cls.__mro__ if {"blocks", "structure"} & set(vars(k)))
+        if "structure" not in nearest:
             if cls.structure is not BlockKernel.structure:
                 cls._inherited = cls.structure
             cls.structure = BlockKernel.structure  # type: ignore[method-assign]
@@ -141,7 +142,9 @@ class BlockKernel(Kernel):
             MemoryError: if the blocks cannot fit.
         """
         if self._inherited is not None:  # as super().blocks, on the points that the subclass got
-            terms = evaluated(self._inherited(x1, x2))
+            points = [self.encode(x1, "x1"), self.encode(x2, "x2")]
+            cut = self.active_dims is None or points[0].shape[1] == len(self.active_dims)
+            terms = evaluated(self._inherited(*(points if cut else active(self, *points))))
             return total(term.dense() for term in terms).transpose(-3, -2)
         if type(self).structure is BlockKernel.structure:
             raise NotImplementedError(f"{type(self).__name__} must define blocks(x1, x2).")

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_covariance, deviations, pack, unpack, with_precision
+from .._utils.guards import guarded
 from ..linalg.terms import SeparableTerm, Term
 
 
+@guarded
 class Coupling(gpytorch.Module):
     """A positive semidefinite matrix between outputs. Calling it with a dtype returns it.
 
@@ -64,6 +66,7 @@ class Coupling(gpytorch.Module):
         return None
 
 
+@guarded
 class Covariance(Coupling):
     """A learned (d, d) matrix B = W W*, positive semidefinite for every raw value.
 

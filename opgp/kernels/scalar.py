@@ -1,7 +1,8 @@
 """GPyTorch's scalar kernels as formulas."""
 
+import inspect
 import math
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from operator import add, mul
 
 from gpytorch.kernels import (
@@ -35,8 +36,18 @@ def active(kernel: Kernel, *inputs: Tensor) -> list[Tensor]:
 
 def is_plain(kernel: Kernel, *kinds: type[Kernel]) -> bool:
     """Whether it is one of `kinds`, or a subclass that computes what that does."""
-    own = type(kernel)
-    return own.__call__ is Kernel.__call__ and any(own.forward is kind.forward for kind in kinds)
+    return "forward" not in vars(kernel) and _only_adds(type(kernel), kinds)  # type: ignore[arg-type]
+
+
+@cache
+def _only_adds(own: type, kinds: tuple[type, ...]) -> bool:
+    """Whether it derives from one of them, and replaces none of its methods but the constructor."""
+    base = next((kind for kind in kinds if issubclass(own, kind)), None)
+    return base is not None and all(
+        getattr(own, name) is method
+        for name, method in inspect.getmembers(base, inspect.isfunction)
+        if name not in ("__init__", "__repr__", "extra_repr")
+    )
 
 
 def lower_scalar(kernel: Kernel, x1: Tensor, x2: Tensor, *, selected: bool = False) -> Scalar:

@@ -52,6 +52,12 @@ def as_operator_kernel(
         raise ValueError(
             f"{name} is a difference of kernels, which has no process; see dilation.realize."
         )
+    for part in kernel.modules():
+        if isinstance(part, OperatorKernel) and type(part).forward is not OperatorKernel.forward:
+            raise TypeError(
+                f"{type(part).__name__} overrides forward, which only GPyTorch would call. "
+                "Override blocks or structure."
+            )
     if kernel.batch_shape:
         raise ValueError(f"{name} has batch shape {tuple(kernel.batch_shape)}; pass {name}[i].")
     return kernel if isinstance(kernel, OperatorKernel) else Stock(kernel)

@@ -17,6 +17,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import ConstantDiagLinearOperator, KroneckerProductLinearOperator
 from torch import Tensor, nn
 
+from .._utils.guards import guarded
 from ..data.layout import Layout
 from ..data.limits import MAX_CORRELATED, require_at_most
 from ..data.observations import NoiseSource, Observations
@@ -29,6 +30,7 @@ from .moments import FEWER_OUTPUTS, Moments
 from .transforms import picks_outputs
 
 
+@guarded
 class GaussianNoise(_GaussianLikelihoodBase):
     """Learned noise on H, drawn anew for each row, on top of any known noise of the data.
 

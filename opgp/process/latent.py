@@ -11,6 +11,7 @@ from torch import Tensor
 from .._utils.arrays import same_width
 from .._utils.memory import require_memory
 from ..data.layout import fold
+from ..data.limits import require_distinct
 from ..kernels import OperatorKernel
 from ..kernels.symbolic import evaluated, markov_terms
 from ..linalg.factorization import Extent, grouped, is_joint
@@ -57,6 +58,8 @@ def matching_points(points: Tensor, old: Tensor, kernel: OperatorKernel, name: s
         raise ValueError(
             f"{name} has {points.shape[1]} columns, but the data have {old.shape[1]}.{hint}"
         )
+    if points.dtype != old.dtype:
+        require_distinct(old, points.dtype, offsets_only=True)
     return points.to(old)
 
 

@@ -271,7 +271,7 @@ class Inducing(Solver):
         return "Inducing()" if count is None else f"Inducing(points={count})"
 
     @torch.enable_grad()  # to see which noise needs a gradient
-    def _width(self, problem: Problem) -> int:
+    def width(self, problem: Problem) -> int:
         """How many features each point brings."""
         return 1 if _is_separable(LazySystem(problem, self).system) else problem.data.d
 
@@ -292,7 +292,7 @@ class Inducing(Solver):
     @torch.no_grad()
     def enough(self, problem: Problem) -> int:
         """The count, doubled from 256, at which little of the variance is missed in a sample."""
-        width, data = self._width(problem), problem.data
+        width, data = self.width(problem), problem.data
         count = self._count(problem, width)
         sample = replace(problem, data=data.take(some(data.layout.rows, 1000)))
         while count < len(problem.x) and 2 * count * width <= _FEATURES:
@@ -302,7 +302,7 @@ class Inducing(Solver):
         return min(count, len(problem.x))
 
     def _points(self, problem: Problem) -> Tensor:
-        x, points, count = problem.x, self.points, self._count(problem, self._width(problem))
+        x, points, count = problem.x, self.points, self._count(problem, self.width(problem))
         if not isinstance(points, Tensor):
             return spread_out(x, self.enough(problem) if points is None else count)
         if points.shape[1] != x.shape[1] and not problem.kernel.ragged:
@@ -317,7 +317,7 @@ class Inducing(Solver):
         return problem.data.y.numel() * each + 20.0 * (size**3 + shared**3)
 
     def cost(self, problem: Problem) -> float:
-        width = self._width(problem)
+        width = self.width(problem)
         return self._flops(problem, self._count(problem, width), width)
 
     def log_prob(self, problem: Problem) -> Tensor:

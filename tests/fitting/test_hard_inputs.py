@@ -5,6 +5,7 @@ import pytest
 import torch
 from gpytorch import kernels as stock
 from gpytorch.constraints import GreaterThan, Interval, LessThan
+from gpytorch.means import ConstantMean
 from gpytorch.priors import GammaPrior, LogNormalPrior, UniformPrior
 
 import opgp
@@ -91,6 +92,8 @@ def test_single_precision_that_merges_times_is_refused():
     for attempt in (
         lambda: opgp.fit(t, y, kernel=kernel, dtype=torch.float32),
         lambda: opgp.fit(t.float(), y, kernel=kernel),
+        lambda: opgp.fit(torch.stack([t, t % 3], 1), y, kernel=kernel, dtype=torch.float32),
+        lambda: opgp.fit(t[:99], y[:99], kernel=kernel).predict(t[:9].float()),
         lambda: opgp.ExactModel(opgp.Observations(t, y), kernel).float(),
     ):
         with pytest.raises(ValueError, match=r"Column \[0\] of x is too fine"):
@@ -126,6 +129,7 @@ def wave():
     [
         ({"lengthscale_constraint": GreaterThan(2.0, transform=None)}, 2, np.inf),
         ({"lengthscale_constraint": LessThan(0.05, transform=None)}, 0, 0.05),
+        ({"lengthscale_constraint": LessThan(0.05)}, 0, 0.05),
         ({"lengthscale_constraint": Interval(0.5, 0.7, transform=None)}, 0.5, 0.7),
         ({"lengthscale_constraint": GreaterThan(0.01, transform=None)}, 0.1, 0.3),
         (
@@ -224,3 +228,48 @@ def test_what_cannot_fit_is_refused_before_its_start_is_sought():
     kernel = Watched(stock.PeriodicKernel(), opgp.Covariance(3))
     with pytest.raises(MemoryError, match="Inducing"):
         opgp.fit(normal(500_000, 3), normal(500_000, 3), kernel=kernel)
+
+
+def test_single_precision_that_keeps_points_apart_is_accepted():
+    places = (torch.tensor([47.5, -122.4]) + 0.2 * torch.rand(5000, 2)).float()
+    shares = torch.stack([torch.rand(50), torch.randn(50, 4).softmax(1).sum(1)], 1)
+    for x in places, shares:
+        assert torch.equal(opgp.Observations(x, x[:, 0]).x, x)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("known", [False, True])
+def test_too_few_inducing_points_are_noticed_through_noise(known, seed):
+    rng = np.random.default_rng(seed)
+    x, variances = rng.uniform(size=400), np.where(np.arange(400) % 10, 0.01, 100.0)
+    y = np.sin(60 * x) + rng.normal(size=400) * (variances**0.5 if known else 1)
+    options = {"kernel": stock.MaternKernel(), "noise": variances if known else None}
+    with pytest.raises(ValueError, match="too few points"):
+        opgp.fit(x, y, solver=Inducing(6), **options)
+    assert opgp.fit(x, y, solver=Inducing(120), **options).search.converged
+
+
+@pytest.mark.parametrize("start", [None, 3.0])
+def test_a_bounded_prior_on_a_function_of_the_parameters(start):
+    (x, y), noise = wave(), opgp.Covariance(1)
+    noise.register_prior("prior", UniformPrior(2.0, 5.0), lambda module: module.matrix.diagonal())
+    if start:
+        noise.matrix = [[start]]
+    options = {"kernel": stock.RBFKernel(), "excess_noise": False}
+    model = opgp.fit(opgp.Observations(x, 5 * y, noise_covariance=noise), **options)
+    assert 2 <= model.noise_modules[0].matrix.item() < 2.1
+    assert model.log_prob() > opgp.fit(x, 5 * y, noise=2.0, **options).log_prob() - 1
+
+
+def test_a_bounded_prior_on_the_lengthscale_of_a_child():
+    kernel = stock.ScaleKernel(stock.RBFKernel())
+    kernel.register_prior("prior", UniformPrior(2.0, 5.0), lambda k: k.base_kernel.lengthscale)
+    assert 2 <= opgp.fit(*wave(), kernel=kernel).kernel.base_kernel.base_kernel.lengthscale <= 5
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.0, 10.0), (400.0, 500.0)])
+def test_a_constrained_mean_far_from_the_data(low, high):
+    (x, y), mean = wave(), ConstantMean(constant_constraint=Interval(low, high))
+    model = opgp.fit(x, y + 300, kernel=stock.RBFKernel(), mean=mean)
+    assert low <= model.mean.function.constant <= high
+    assert (model.predict(x).mean - 300).abs().max() < 1.2  # the range of the data

@@ -152,3 +152,37 @@ def test_the_columns_of_a_multitask_kernel_s_child_are_honoured():
     coupling = kernel.task_covar_module.covar_matrix.to_dense()
     expected = kron(matern(x[:, :1], x[:, :1], 0.5, 1.5), coupling)
     assert_close(opgp.GaussianProcess(kernel).predict(x).covariance.view(10, 10), expected)
+
+
+def test_a_scalar_subclass_that_changes_the_distance_keeps_it():
+    class Circular(stock.RBFKernel):
+        def covar_dist(self, x1, x2, **options):
+            return super().covar_dist(x1.sin(), x2.sin(), **options)
+
+    kernel, x = Circular().double(), 9 * points(4)
+    assert_close(
+        opgp.GaussianProcess(kernel).predict(x).covariance.view(4, 4), kernel(x).to_dense()
+    )
+
+
+def test_blocks_from_a_mixin_and_with_columns():
+    class Twice:
+        def blocks(self, x1, x2):
+            return 2 * super().blocks(x1, x2)
+
+    class Mixed(Twice, kernels.Separable):
+        pass
+
+    kernel, x = Mixed(base(), B, active_dims=[1]), points(4)
+    expected = 2 * kron(matern(x[:, 1:], x[:, 1:], 0.5, 1.5), B)
+    assert_close(kernel.blocks(x, x).transpose(1, 2).reshape(8, 8), expected)
+    assert_close(opgp.GaussianProcess(kernel).predict(x).covariance.view(8, 8), expected)
+
+
+def test_an_overridden_forward_is_refused():
+    class Forward(kernels.Separable):
+        def forward(self, *args, **options):
+            return 2 * super().forward(*args, **options)
+
+    with pytest.raises(TypeError, match="Override blocks or structure"):
+        opgp.GaussianProcess(Forward(base(), B))

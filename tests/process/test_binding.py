@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from operator import setitem
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -182,3 +184,47 @@ def test_the_advice_for_a_huge_covariance_works():
             attempt()
     assert model.process.sample_paths(1, features=50)(x).shape == (1, 200_000, 2)
     assert law.point_covariance.shape == (200_000, 2, 2)
+
+
+class Folded(torch.nn.Module):
+    """It acts only beyond the data."""
+
+    def __init__(self):
+        super().__init__()
+        self.settings = SimpleNamespace(bands=[(20.0, 30.0)])
+
+    def forward(self, x):
+        ((low, high),) = self.settings.bands
+        return torch.where((x > low) & (x < high), x - 10, x)
+
+
+@torch.no_grad()
+def test_a_change_that_no_observed_point_shows():
+    kernel = kernels.Separable(stock.RBFKernel(), [[1.0]]).warp(fold := Folded())
+    posterior = opgp.GaussianProcess(kernel).condition(opgp.Observations(X, X.sin(), noise=1e-4))
+    assert posterior.predict([12.0]).mean.abs() < 1e-6
+    fold.settings.bands[0] = 11.0, 30.0
+    assert_close(posterior.predict([12.0]).mean, posterior.predict([2.0]).mean)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("segment", range(5))
+def test_a_change_in_one_block_of_the_matrix(segment):
+    lengths = [1.0] * 5
+
+    class Segments(kernels.OperatorKernel):
+        def blocks(self, x1, x2):
+            a, b = ((x[:, 0] * 1.2).long() for x in (x1, x2))
+            squares = ((x1 - x2.T) / x1.new_tensor(lengths)[a, None]).square()
+            return ((a[:, None] == b) * (-squares).exp())[..., None, None]
+
+    data = opgp.Observations(X, normal(30), noise=0.01)
+    assert_follows(opgp.GaussianProcess(Segments()), data, lambda: setitem(lengths, segment, 0.1))
+
+
+def test_autocast_leaves_a_likelihood_alone():
+    kernel = kernels.Separable(stock.RBFKernel(), opgp.Covariance(2))
+    model = opgp.ExactModel(opgp.Observations(x := points(9).float(), torch.randn(9, 2)), kernel)
+    expected = model.eval().likelihood(model(x)).variance
+    with torch.autocast("cpu"):
+        assert torch.equal(model.likelihood(model(x)).variance, expected)

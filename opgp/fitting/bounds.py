@@ -1,0 +1,134 @@
+"""Parameters that must stay within bounds, and the logarithms in which they are searched."""
+
+from dataclasses import dataclass
+
+import gpytorch
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.priors import Prior
+from gpytorch.utils.transforms import inv_softplus
+from torch import Tensor, nn
+
+from ..solvers.deferred import leaves_of
+
+_SIZES = "lengthscale", "outputscale", "variance", "period_length"  # never negative
+_MARGIN = 0.02  # of a support's width, within which its wall is felt
+
+
+@dataclass
+class Positive:
+    """A parameter that GPyTorch keeps above a bound through softplus."""
+
+    raw: nn.Parameter
+    centre: Tensor | None = None  # of the prior on its logarithm
+
+    def log(self) -> Tensor:
+        return nn.functional.softplus(self.raw).log()
+
+    def raw_from(self, log: Tensor) -> Tensor:
+        return inv_softplus(log.exp())
+
+    def penalty(self) -> Tensor:
+        """Student's t, both for the common shift of the logarithms and for how they differ."""
+        assert self.centre is not None
+        shift = self.log() - self.centre
+        apart = (shift - shift.mean()) / 0.8
+        scores = torch.cat([shift.mean()[None] / 2, apart.flatten()])
+        return 2.5 * (scores.square() / 4).log1p().sum()
+
+
+@dataclass(kw_only=True)
+class Bounded(Positive):
+    """A parameter with bounds that GPyTorch leaves to the optimiser, or that its prior sets.
+
+    Its "logarithm" is that of the distance from the one bound, or of the odds between two.
+    """
+
+    constraint: Interval
+    low: Tensor
+    high: Tensor
+    priors: list[str]  # the names of those whose support it keeps to
+
+    def __post_init__(self) -> None:
+        """Moves a value that is not well inside the bounds there."""
+        value = self.constraint.transform(self.raw.detach())
+        finite = self.low.where(self.low.isfinite(), self.high)
+        margin = (0.1 * finite.abs().maximum(value.abs())).minimum(0.1 * (self.high - self.low))
+        margin = margin.where(margin > 0, 0.1 * (self.high - self.low).clamp_max(1))
+        value = value.where(value > self.low, self.low + margin)
+        value = value.where(value < self.high, self.high - margin)
+        self.raw.data.copy_(self.constraint.inverse_transform(value))
+
+    def log(self) -> Tensor:
+        value = self.constraint.transform(self.raw)
+        above, below = value - self.low, self.high - value
+        return (above.where(self.low.isfinite(), 1) / below.where(self.high.isfinite(), 1)).log()
+
+    def raw_from(self, log: Tensor) -> Tensor:
+        low, high = (bound.nan_to_num(posinf=0, neginf=0) for bound in (self.low, self.high))
+        least = 64 * torch.finfo(log.dtype).eps
+        between = low + (high - low) * log.sigmoid().clamp(least, 1 - least)
+        value = torch.where(
+            self.low.isfinite(),
+            between.where(self.high.isfinite(), low + log.exp() + least * low.abs()),
+            high - (-log).exp() - least * high.abs(),
+        )
+        return self.constraint.inverse_transform(value)
+
+
+def support_of(prior: Prior, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Its lower and upper bounds, which may be infinite."""
+    support = getattr(prior.support, "base_constraint", prior.support)
+    low, high = (
+        torch.as_tensor(getattr(support, name, default), dtype=like.dtype).to(like.device)
+        for name, default in (("lower_bound", -torch.inf), ("upper_bound", torch.inf))
+    )
+    return low, high
+
+
+@torch.enable_grad()
+def bounded(model: gpytorch.Module, module: nn.Module, name: str) -> Bounded | None:
+    """The parameter `name` of `module`, or None if its own transform keeps it where it may be."""
+    if not isinstance(module, gpytorch.Module):
+        return None
+    raw, constraint = getattr(module, name), module.constraint_for_parameter_name(name)
+    if constraint is None:
+        constraint = Interval(-1, 1, transform=None, inv_transform=None)  # the identity
+        own = raw.new_tensor(-torch.inf), raw.new_tensor(torch.inf)
+    else:
+        own = constraint.lower_bound.to(raw), constraint.upper_bound.to(raw)
+    (low, high), value = own, constraint.transform(raw)
+    priors: list[str] = []
+    if name.removeprefix("raw_") in _SIZES and hasattr(module, f"{name}_constraint"):
+        low = low.clamp_min(0)
+    for key, owner, prior, closure, _ in model.named_priors():
+        if _is_prior_of(closure(owner), raw, value):
+            below, above = support_of(prior, raw)
+            low, high, priors = low.maximum(below), high.minimum(above), [*priors, key]
+    if (low >= high).any():
+        raise ValueError(f"The prior and the constraint of {name} leave it no value.")
+    kept = constraint.enforced and (low == own[0]).all() and (high == own[1]).all()
+    if kept or not (low.isfinite() | high.isfinite()).all():
+        return None
+    return Bounded(raw, constraint=constraint, low=low, high=high, priors=priors)
+
+
+def walled_log_prob(prior: Prior, value: Tensor, stiffness: float) -> Tensor:
+    """The log density of a function of the parameters, with a steep slope in place of each wall.
+
+    The search can then start outside the support, and slide along its edge. A bound at zero is left
+    alone: it belongs to a quantity that is positive anyway.
+    """
+    low, high = support_of(prior, value)
+    size = low.nan_to_num(neginf=0).abs().maximum(high.nan_to_num(posinf=0).abs())
+    width = (high - low).where((high - low).isfinite(), size)
+    if not width.any():
+        return prior.log_prob(value).sum()
+    inside = value.clamp(low + _MARGIN * width * (low != 0), high - _MARGIN * width)
+    beyond = ((value - inside).abs() / width.where(width > 0, 1)).log1p()
+    return prior.log_prob(inside).sum() - stiffness * beyond.square().sum()
+
+
+def _is_prior_of(argument: Tensor, raw: Tensor, value: Tensor) -> bool:
+    """Whether a prior's argument is this parameter's value, and not another that equals it."""
+    return torch.equal(argument, value) and any(leaf is raw for leaf in leaves_of([argument]))
