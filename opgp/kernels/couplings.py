@@ -25,7 +25,14 @@ from .start import assign, is_untouched
 
 
 class Fixed(Coupling):
-    """A given Hermitian positive semidefinite matrix."""
+    """A given Hermitian positive semidefinite matrix.
+
+    Args:
+        matrix: (d, d), real or complex.
+
+    Raises:
+        ValueError: if it is not square, finite, Hermitian and positive semidefinite.
+    """
 
     def __init__(self, matrix: ArrayLike) -> None:
         matrix = as_covariance(matrix, "coupling")
@@ -53,7 +60,17 @@ def as_coupling(coupling: Coupling | ArrayLike) -> Coupling:
 
 
 class Isotropic(Coupling):
-    """A learned multiple of the identity. `fit` starts it at `start` times its usual guess."""
+    """A learned multiple of the identity.
+
+    Args:
+        d: the number of outputs.
+        start: `fit` starts the variance at this multiple of its usual guess.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> kernels.Isotropic(3).matrix.shape
+        torch.Size([3, 3])
+    """
 
     def __init__(self, d: int, *, start: float = 1.0) -> None:
         super().__init__(d)
@@ -63,6 +80,7 @@ class Isotropic(Coupling):
 
     @property
     def variance(self) -> Tensor:
+        """The variance that all outputs share, a scalar."""
         return self.raw_variance_constraint.transform(self.raw_variance)
 
     def forward(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -77,8 +95,20 @@ class Grouped(Coupling):
     """Uncorrelated outputs, with one learned variance for each group of them.
 
     Args:
-        groups: for each output, the number of its group: 0, 1, 2, ...
+        groups: (d,), for each output the number of its group: 0, 1, 2, ...
         variances: where they start, one for each group. By default `fit` takes them from the data.
+
+    Attributes:
+        variances: one for each group, which can be assigned.
+
+    Raises:
+        ValueError: if `groups` is not a vector of one or more whole numbers ≥ 0, or a variance is
+            not positive.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> kernels.Grouped([0, 0, 1], [1.0, 4.0]).matrix.diagonal().round().tolist()
+        [1.0, 1.0, 4.0]
     """
 
     variances = Constrained()
@@ -104,10 +134,22 @@ class Grouped(Coupling):
 
 
 class TensorProduct(Coupling):
-    """B1 ⊗ B2 ⊗ ..., for outputs of shape (d1, d2, ...). Each factor is a matrix or a coupling.
+    """B1 ⊗ B2 ⊗ ..., for outputs of shape (d1, d2, ...).
 
     With complete data and one noise variance for all values, inference works on the factors, in
     O(n³ + d1³ + d2³ + n d (n + d1 + d2)). More than two factors are multiplied out into two.
+
+    Args:
+        *factors: couplings, or fixed matrices (d1, d1), (d2, d2), ...
+
+    Raises:
+        ValueError: if there are fewer than two, or a matrix is not Hermitian positive semidefinite.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> coupling = kernels.TensorProduct(kernels.Covariance(3), [[1.0, 0.5], [0.5, 1.0]])
+        >>> coupling.output_shape, coupling.matrix.shape
+        ((3, 2), torch.Size([6, 6]))
     """
 
     def __init__(self, *factors: Coupling | ArrayLike) -> None:
@@ -130,7 +172,11 @@ class TensorProduct(Coupling):
         return TensorTerm(kernel, *(half.to(kernel.device) for half in halves))
 
     def start(self, covariance: Tensor) -> None:
-        """Each factor starts from the partial trace over the others."""
+        """Starts each factor from the partial trace over the others.
+
+        Args:
+            covariance: (d, d), which the product should come near.
+        """
         size, before = covariance.diagonal().real.mean(), 1
         for factor in self.factors:
             blocks = covariance.view(2 * (before, factor.d, self.d // (before * factor.d)))

@@ -33,6 +33,23 @@ class Lattice(OperatorKernel):
         edges: (E, 2), the sites of each edge, in the order of the columns of x and y.
         radius: of a patch, between midpoints, in lengths of the shortest edge.
         nu: 1.5 or 2.5, the smoothness.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Attributes:
+        lengthscale: (orbits,), which can be assigned, as can the next two.
+        outputscale: the factor on the Matérn kernel, a scalar.
+        remainder: the variance of the remainder, a scalar.
+
+    Raises:
+        ValueError: if a shape, `nu` or a site's number is wrong, or `radius` is negative; if an
+            edge is repeated, has no length or is over 2.9 times as long as another; if the
+            positions are not regular; or, on evaluation, if x does not have E columns.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> kernel = kernels.Lattice([0, 1, 2, 3], [[0, 1], [1, 2], [2, 3]])
+        >>> kernel.blocks([[1.0, 0.5, 0.2], [0.3, 0.9, 0.4]], [[1.0, 1.0, 1.0]]).shape
+        torch.Size([2, 1, 3, 3])
     """
 
     lengthscale = Constrained()
@@ -63,9 +80,13 @@ class Lattice(OperatorKernel):
             neighbours: (4, E, places), the edge at each place of each reflected patch, or E.
             orbits: (places,), which lengthscale each place has.
             nu: 1.5 or 2.5, the smoothness.
+            **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+        Returns:
+            A kernel with E outputs, whose parameters are as in a new one.
 
         Raises:
-            ValueError: if the shapes disagree or an index is out of range.
+            ValueError: if the shapes disagree, an index is out of range or `nu` is not allowed.
         """
         edges, places = as_indices(neighbours, "neighbours"), as_indices(orbits, "orbits")
         if edges.ndim != 3 or len(edges) != 4 or places.shape != edges.shape[2:]:
@@ -124,8 +145,14 @@ class Lattice(OperatorKernel):
         return self
 
     def noise(self) -> Coupling:
-        """The data cannot tell noise from the remainder, so it starts far below: what is left
-        unexplained then widens the error bars of the values themselves."""
+        """The form of the noise that `fit` learns beside this kernel.
+
+        The data cannot tell noise from the remainder, so it starts far below: what is left
+        unexplained then widens the error bars of the values themselves.
+
+        Returns:
+            An `Isotropic` coupling of E outputs, which starts at 1e-3 of the usual guess.
+        """
         return Isotropic(self.d, start=1e-3)
 
 

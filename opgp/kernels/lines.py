@@ -18,8 +18,21 @@ class Lines(Kernel):
 
     Args:
         frequencies: where the ω_j start, (count,) or (count, p), in radians per unit of x. Their
-            sizes are learned, and their signs kept.
-        weights: where w_0, w_1, ... start.
+            sizes are learned, and their signs kept. A zero stays zero.
+        weights: where w_0, w_1, ... start, (count + 1,). By default they are equal.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: if `frequencies` has another shape or is not finite, a weight is not positive,
+            or, on evaluation, x does not have p columns.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> kernel = kernels.Lines([torch.pi], weights=[3.0, 1.0])
+        >>> x = torch.tensor([0.0, 1.0], dtype=torch.float64)
+        >>> round(kernel(x).to_dense()[0, 1].item(), 3)
+        0.5
     """
 
     frequencies = Constrained()
@@ -59,6 +72,21 @@ class Fading(Kernel):
     log a falls by the learned `rate` along each column across the box from `low` to `high`, and is
     zero at its centre. Outside the box it stays as it is at the edge, so that extrapolation neither
     explodes nor becomes certain.
+
+    Args:
+        low: the lower corner of the box, a number or (p,).
+        high: the upper corner, of the same shape.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: if the shapes differ or have more than one axis, or `low` exceeds `high`.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import kernels
+        >>> scalar = kernels.Fading(0.0, 10.0) * RBFKernel()
+        >>> kernels.Separable(scalar, kernels.Covariance(2)).blocks([0.0, 5.0, 20.0], [1.0]).shape
+        torch.Size([3, 1, 2, 2])
     """
 
     def __init__(self, low: ArrayLike, high: ArrayLike, **kwargs: Any) -> None:
@@ -72,6 +100,7 @@ class Fading(Kernel):
 
     @property
     def rate(self) -> Tensor:
+        """(p,): how far log a falls across the box along each column. It starts at zero."""
         return 3 * self.raw_rate  # puts the raw value near unit scale
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:

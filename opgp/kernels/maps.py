@@ -30,7 +30,19 @@ class MatrixKernel(OperatorKernel):
         self.m = m
 
     def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
-        """Matrices (n, l, m) as rows of 2·l·m real numbers. Rows already encoded pass through."""
+        """Matrices as rows of real numbers. Rows already encoded pass through.
+
+        Args:
+            x: matrices (n, l, m), or numbers (n,) if m is 1.
+            name: what error messages call x.
+            batched: ignored.
+
+        Returns:
+            The rows, (n, 2·l·m).
+
+        Raises:
+            ValueError: if x has another shape or is not finite.
+        """
         points = as_tensor(x, name)
         if self.m == 1 and points.ndim == 1:
             points = points[:, None, None]
@@ -49,8 +61,24 @@ class MatrixKernel(OperatorKernel):
 class CompletelyPositive(MatrixKernel):
     """K(s, t) = φ(s* t), where φ(x) = Σ_k A_k* x A_k. V(s) stacks the products s A_k.
 
+    Its points are matrices, (n, l, m). It is complex, has d outputs and learns nothing.
+
     Args:
         kraus: the operators A_k, (count, m, d).
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: if `kraus` has another shape, is empty or is not finite, or, on evaluation, the
+            points are not matrices of m columns.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> dephasing = kernels.CompletelyPositive([[[1, 0], [0, 0]], [[0, 0], [0, 1]]])
+        >>> dephasing.map([[1, 2], [3, 4]]).real.tolist()
+        [[1.0, 0.0], [0.0, 4.0]]
+        >>> dephasing.blocks(torch.ones(3, 2, 2), torch.ones(1, 2, 2)).shape
+        torch.Size([3, 1, 2, 2])
     """
 
     def __init__(self, kraus: ArrayLike, **kwargs: Any) -> None:
@@ -60,9 +88,17 @@ class CompletelyPositive(MatrixKernel):
 
     @classmethod
     def from_kraus(cls, kraus: ArrayLike, **kwargs: Any) -> Self:
-        """The kernel whose `kraus` are these, (count, m, d), also for a subclass that derives them.
+        """The kernel with these Kraus operators, also for a subclass that derives them.
 
-        It raises a `ValueError` if they have another shape or are not finite.
+        Args:
+            kraus: the operators A_k, (count, m, d).
+            **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+        Returns:
+            A kernel of the class on which it is called.
+
+        Raises:
+            ValueError: if `kraus` has another shape, is empty or is not finite.
         """
         kernel = cls.__new__(cls)
         CompletelyPositive.__init__(kernel, kraus, **kwargs)
@@ -70,7 +106,20 @@ class CompletelyPositive(MatrixKernel):
 
     @staticmethod
     def from_choi(choi: ArrayLike, m: int) -> "CompletelyPositive":
-        """From Σ_ij E_ij ⊗ φ(E_ij), of size m·d, which is positive exactly if φ is such a map."""
+        """The kernel of the map with this Choi matrix.
+
+        Args:
+            choi: Σ_ij E_ij ⊗ φ(E_ij), (m·d, m·d), which is positive exactly if φ is completely
+                positive.
+            m: the size of the matrices that φ takes.
+
+        Returns:
+            A kernel with one Kraus operator for each eigenvalue of `choi` above rounding.
+
+        Raises:
+            ValueError: if `choi` is not Hermitian positive semidefinite, or its size is no multiple
+                of m.
+        """
         matrix = as_covariance(choi, "choi")
         if m < 1 or len(matrix) % m:
             raise ValueError(f"choi has size {len(matrix)}, which is no multiple of m={m}.")
@@ -80,19 +129,32 @@ class CompletelyPositive(MatrixKernel):
 
     @property
     def kraus(self) -> Tensor:
+        """The operators A_k, (count, m, d), complex."""
         return unpack(self.raw_kraus)
 
     @property
     def choi(self) -> Tensor:
+        """The Choi matrix Σ_ij E_ij ⊗ φ(E_ij), (m·d, m·d), complex."""
         return self.kraus.flatten(1).mH @ self.kraus.flatten(1)
 
     def map(self, x: ArrayLike) -> Tensor:
-        """φ(x), for x of shape (..., m, m)."""
+        """Applies φ.
+
+        Args:
+            x: matrices, (..., m, m).
+
+        Returns:
+            φ(x), (..., d, d), complex.
+        """
         matrices = as_tensor(x, "x").to(self.kraus)
         return (self.kraus.mH @ matrices[..., None, :, :] @ self.kraus).sum(-3)
 
     def stinespring(self) -> Tensor:
-        """V of shape (r·m, d), with φ(x) = V* (I_r ⊗ x) V and r the Kraus rank."""
+        """The minimal Stinespring dilation of φ.
+
+        Returns:
+            V of shape (r·m, d), with φ(x) = V* (I_r ⊗ x) V and r the Kraus rank.
+        """
         return _independent(self.kraus).flatten(0, 1)
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
@@ -116,7 +178,22 @@ def _as_square(h: ArrayLike) -> Tensor:
 
 
 class Resolvent(CompletelyPositive):
-    """R(s, t) = Σ_k h*^k s* t h^k, which solves R - h* R h = s* t. h has spectral radius < 1."""
+    """R(s, t) = Σ_k h*^k s* t h^k, which solves R - h* R h = s* t.
+
+    Its points are matrices, (n, l, m). It is complex and has m outputs.
+
+    Args:
+        h: (m, m) or a number, of spectral radius below 1. It is not learned.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: if `h` is not square and finite, or its spectral radius is 1 or more.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> round(kernels.Resolvent(0.5).blocks([1.0], [3.0]).real.item(), 6)
+        4.0
+    """
 
     def __init__(self, h: ArrayLike, **kwargs: Any) -> None:
         power = _as_square(h).detach()
@@ -131,7 +208,23 @@ class Resolvent(CompletelyPositive):
 
 
 class Szego(MatrixKernel):
-    """S(s, t) = Σ_k (sh)*^k (th)^k, which solves S - (sh)* S (th) = I. It needs ‖sh‖ < 1."""
+    """S(s, t) = Σ_k (sh)*^k (th)^k, which solves S - (sh)* S (th) = I.
+
+    Its points are square matrices, (n, m, m), with ‖sh‖ < 1. It is complex and has m outputs.
+
+    Args:
+        h: (m, m) or a number. It is not learned.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        ValueError: if `h` is not square and finite, or, on evaluation, a point is not (m, m) or has
+            ‖sh‖ ≥ 1 in the spectral norm.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> round(kernels.Szego(1.0).blocks([0.5], [0.4]).real.item(), 6)
+        1.25
+    """
 
     def __init__(self, h: ArrayLike, **kwargs: Any) -> None:
         matrix = _as_square(h)

@@ -12,8 +12,9 @@ from ..linalg.matrices import identity, mm, squared_modulus
 class FunctionSpace(nn.Module):
     """Coordinates for functions that are known at quadrature nodes.
 
-    Attributes:
-        nodes, weights: the quadrature rule, (Q,).
+    Args:
+        nodes: of the quadrature rule, (Q,). All three arguments are kept as attributes.
+        weights: of the quadrature rule, (Q,).
         analysis: (d, Q), from values at the nodes to coordinates.
     """
 
@@ -28,13 +29,33 @@ class FunctionSpace(nn.Module):
 
     @property
     def d(self) -> int:
+        """The number of coordinates."""
         return len(self.analysis)
 
     def synthesis(self, t: Tensor) -> Tensor:
-        """(len(t), d), from coordinates to values at t."""
+        """The matrix from coordinates to values.
+
+        Args:
+            t: positions, (m,), as `positions` returns them.
+
+        Returns:
+            The matrix, (m, d).
+        """
         raise NotImplementedError
 
     def positions(self, t: ArrayLike, name: str = "t") -> Tensor:
+        """Checks and converts positions in the interval.
+
+        Args:
+            t: a number or (m,).
+            name: what error messages call t.
+
+        Returns:
+            The positions, (m,), with the precision and device of the nodes.
+
+        Raises:
+            ValueError: if t has more than one axis or is not finite.
+        """
         positions = torch.atleast_1d(as_tensor(t, name)).to(self.nodes)
         if positions.ndim != 1:
             raise ValueError(f"{name} must be one-dimensional, not {tuple(positions.shape)}.")
@@ -50,18 +71,60 @@ class FunctionSpace(nn.Module):
         return mm(values[..., None, :], matrix.T)[..., 0, :]
 
     def coordinates(self, curves: ArrayLike) -> Tensor:
-        """Values at the nodes, (..., Q), as the y that models take, (..., d)."""
+        """Curves as the y that models take.
+
+        Args:
+            curves: values at the nodes, (..., Q).
+
+        Returns:
+            Their coordinates, (..., d).
+
+        Raises:
+            ValueError: if the last axis does not have length Q.
+        """
         return self._apply_matrix(self.analysis, curves, "curves")
 
     def evaluate(self, coordinates: ArrayLike, t: ArrayLike) -> Tensor:
+        """The values of functions at any positions.
+
+        Args:
+            coordinates: of the functions, (..., d).
+            t: positions, a number or (m,).
+
+        Returns:
+            The values, (..., m).
+
+        Raises:
+            ValueError: if a shape is wrong or t is not finite.
+        """
         return self._apply_matrix(self.synthesis(self.positions(t)), coordinates, "coordinates")
 
     def norm(self, coordinates: ArrayLike) -> Tensor:
-        """The L² norm of each function."""
+        """The L² norm of each function.
+
+        Args:
+            coordinates: of the functions, (..., d).
+
+        Returns:
+            The norms under the quadrature rule, (...).
+
+        Raises:
+            ValueError: if the last axis does not have length d.
+        """
         return (squared_modulus(self.evaluate(coordinates, self.nodes)) @ self.weights).sqrt()
 
     def directions(self, functions: ArrayLike) -> Tensor:
-        """The `directions` that observe ∫ conj(a) f, for each a given at the nodes, (..., Q)."""
+        """The `directions` that observe the integrals ∫ conj(a) f.
+
+        Args:
+            functions: each a at the nodes, (..., Q).
+
+        Returns:
+            A direction for each, (..., d).
+
+        Raises:
+            ValueError: if the last axis does not have length Q.
+        """
         return self._apply_matrix(
             self.synthesis(self.nodes).T * self.weights, functions, "functions"
         )
@@ -89,7 +152,19 @@ class Grid(FunctionSpace):
 
     Args:
         nodes: (d,), possibly uneven.
-        weights: positive quadrature weights; the trapezoid rule by default.
+        weights: positive quadrature weights, (d,); the trapezoid rule by default.
+
+    Raises:
+        ValueError: unless there are at least two finite, increasing nodes, with a positive weight
+            for each.
+
+    Examples:
+        >>> from opgp import kernels
+        >>> grid = kernels.Grid([0.0, 1.0, 3.0])
+        >>> grid.weights.tolist()
+        [0.5, 1.5, 1.0]
+        >>> grid.evaluate([0.0, 2.0, 4.0], [0.5, 2.0]).tolist()
+        [1.0, 3.0]
     """
 
     def __init__(self, nodes: ArrayLike, weights: ArrayLike | None = None) -> None:
@@ -97,11 +172,25 @@ class Grid(FunctionSpace):
         super().__init__(t, w, identity(len(t), t))
 
     def coordinates(self, curves: ArrayLike) -> Tensor:
-        """The values themselves, gaps included."""
+        """Curves as the y that models take.
+
+        Args:
+            curves: values at the nodes, (..., d). The shape is not checked.
+
+        Returns:
+            The values themselves, gaps included.
+        """
         return as_tensor(curves, "curves")
 
     def synthesis(self, t: Tensor) -> Tensor:
-        """Linear interpolation, constant beyond the ends."""
+        """Linear interpolation, constant beyond the ends.
+
+        Args:
+            t: positions, (m,), as `positions` returns them.
+
+        Returns:
+            The matrix from values at the nodes to values at t, (m, d).
+        """
         right = torch.searchsorted(self.nodes, t.detach().contiguous()).clamp(1, self.d - 1)
         share = ((t - self.nodes[right - 1]) / self.nodes.diff()[right - 1]).clamp(0, 1)
         return torch.lerp(self.analysis[right - 1], self.analysis[right], share[:, None])
@@ -113,6 +202,18 @@ class Basis(FunctionSpace):
     Args:
         functions: maps positions (Q,) to the values of the d basis functions, (Q, d).
         grid: the quadrature rule for inner products, and where curves are given.
+
+    Raises:
+        ValueError: if the values are not real of shape (Q, d), or the functions are not independent
+            on the grid.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import kernels
+        >>> grid = kernels.Grid([0.0, 1.0, 2.0])
+        >>> basis = kernels.Basis(lambda t: torch.stack([t**0, t], 1), grid)
+        >>> basis.coordinates([1.0, 3.0, 5.0]).round().tolist()
+        [1.0, 2.0]
     """
 
     def __init__(self, functions: Callable[[Tensor], ArrayLike], grid: Grid) -> None:

@@ -24,16 +24,16 @@ _CHUNK = 2**23  # numbers in the columns that a backward pass solves for at once
 
 @dataclass(frozen=True)
 class Report:
-    """How a system was solved.
+    """How a system was solved. It prints as a short summary.
 
     Attributes:
         solver: its steps, outermost first, such as "gaps + eigendecomposition".
         reason: why it was chosen.
-        flops: the estimated cost of a density with its gradient.
+        flops: the estimated operations of a density with its gradient.
         jitter: the fraction of each output's variance added to make the covariance invertible.
         is_bound: whether the log density is only a lower bound.
-        residual: of an iterative solve, relative to y, in units of the noise.
-        standard_error: of an estimated log density, in nats.
+        residual: of an iterative solve, relative to y, in units of the noise; otherwise None.
+        standard_error: of an estimated log density, in nats; otherwise None.
     """
 
     solver: str

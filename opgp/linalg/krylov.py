@@ -15,7 +15,10 @@ Operator = Callable[[Tensor], Tensor]
 
 
 class NotConverged(torch.linalg.LinAlgError):
-    """An iterative solver did not reach its tolerance."""
+    """An iterative solver did not reach its tolerance.
+
+    It ran out of iterations, or rounding kept the error from falling. The message says which.
+    """
 
 
 def dots(left: Tensor, right: Tensor) -> Tensor:

@@ -11,7 +11,11 @@ _LEAF = 256  # below this size one LAPACK call beats splitting into matrix produ
 
 
 class NotPositiveDefinite(torch.linalg.LinAlgError):
-    """A covariance is singular or indefinite to working precision."""
+    """A covariance is singular or indefinite to working precision.
+
+    It is also raised if a kernel gives NaN or infinity, and if `Inducing` or `Iterative` meets
+    values without noise. The exact solvers first try jitter on a finite covariance.
+    """
 
 
 def jitters(dtype: torch.dtype) -> tuple[float, ...]:

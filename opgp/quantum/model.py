@@ -37,12 +37,28 @@ def simulated(simulator: Simulator | None, space: Space, s: Tensor) -> Tensor:
 
 
 class StateModel(nn.Module):
-    """What `fit_states` returns.
+    """A fitted family of states ρ(s), which `fit_states` returns.
 
-    Attributes:
-        regression: the `ExactModel` of the Pauli expectations less the simulator's.
-        dispersion: the factor on the shot noise, by which circuits at one point disagree.
+    Args:
+        space: the operators of the system, of dimension D. Each argument is kept as an attribute.
+        regression: the `ExactModel` of the D² - 1 Pauli expectations less the simulator's.
         search: the kernels that were compared.
+        simulator: the `mean` of `fit_states`, or None for the maximally mixed state.
+        dispersion: the factor on the shot noise, by which circuits at one point disagree.
+        scatter: the χ² of the readings about the estimates pooled at each point.
+        spare: the degrees of freedom of that χ².
+        blind: (k, D² - 1), an orthonormal basis of the directions that were measured nowhere.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import quantum
+        >>> counts = [{"0": 95, "1": 5}, {"0": 60, "1": 40}, {"0": 20, "1": 80}]
+        >>> data = quantum.Measurements.from_counts([0, 1, 2], "Z", counts, bit_order="big")
+        >>> model = quantum.fit_states(data, kernel=RBFKernel(), excess_noise=False)
+        >>> model.diagnose().unmeasured
+        ['X', 'Y']
+        >>> model.suggest([0.5, 1.5]).gains.shape
+        torch.Size([2, 3])
     """
 
     def __init__(
@@ -65,7 +81,15 @@ class StateModel(nn.Module):
         self.scatter, self.spare, self.blind = scatter, spare, nn.Buffer(blind)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes the pooled data and the hyperparameters to one file, for `opgp.load`."""
+        """Writes the pooled data and the hyperparameters to one file, for `opgp.load`.
+
+        Args:
+            path: the file, which is replaced if it exists.
+
+        Raises:
+            ValueError: if the model was changed so that its constructors do not rebuild it.
+            OSError: if the file cannot be written.
+        """
         save(self, path)
 
     @property
@@ -74,7 +98,18 @@ class StateModel(nn.Module):
         return self.regression.report
 
     def predict(self, s: ArrayLike) -> States:
-        """The states at the points s: (m,) or (m, p), or one number."""
+        """The posterior of the states at any points.
+
+        Args:
+            s: the points, (m,) or (m, p), or one number.
+
+        Returns:
+            The `States` at the m points.
+
+        Raises:
+            ValueError: if s is not finite or has other columns than the data, or the simulator does
+                not give a state at one of the points.
+        """
         points = as_inputs([s] if isinstance(s, Real) else s, "s").detach()
         regression = self.regression
         points = matching_points(points, regression.data.x, regression.kernel, "s")
@@ -90,6 +125,12 @@ class StateModel(nn.Module):
 
         Args:
             level: the probability of the intervals whose coverage is counted, between 0 and 1.
+
+        Returns:
+            The `Diagnostics`, which print as a summary.
+
+        Raises:
+            ValueError: if `level` is not between 0 and 1.
         """
         return diagnose(
             self.space,
@@ -114,14 +155,18 @@ class StateModel(nn.Module):
         """The circuit with the most expected information about the state.
 
         Args:
-            s: the candidate points.
+            s: the candidate points, (m,) or (m, p), or one number.
             settings: the candidate Pauli settings or POVMs. By default, all Pauli settings.
             shots: that the circuit would get.
             bit_order: of the settings, given or returned.
             readout: as for `Measurements.from_counts`; it applies to Pauli settings.
 
+        Returns:
+            A `Suggestion` of the best point and setting, with the gains of all, (m, settings).
+
         Raises:
-            ValueError: if there is no candidate, or one is no measurement of these subsystems.
+            ValueError: if there is no candidate or no shot, a setting is no measurement of these
+                subsystems, `readout` is invalid, or `predict` refuses s.
         """
         qubits, states = len(self.space.dims), self.predict(s)
         if settings is None:

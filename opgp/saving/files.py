@@ -65,6 +65,17 @@ def load(
         ValueError: if the file is damaged, foreign or of a newer format; if it needs more than
             `max_bytes`; or if a part of your own is missing or gives other values than it did.
         OSError: if the file cannot be opened.
+
+    Examples:
+        >>> import os, tempfile
+        >>> from gpytorch.kernels import RBFKernel
+        >>> import opgp
+        >>> model = opgp.fit([0.0, 1.0, 2.0, 3.0], [0.1, 0.9, 1.1, 0.2], kernel=RBFKernel())
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(path := os.path.join(folder, "model.opgp"))
+        ...     loaded = opgp.load(path)
+        >>> loaded.predict([1.5]).mean.allclose(model.predict([1.5]).mean)
+        True
     """
     document, arrays = archive.read(path)
     own = own_parts(kernel, mean, *parts)

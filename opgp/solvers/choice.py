@@ -18,7 +18,21 @@ _LONG = 1e12  # operations a step
 
 
 class Automatic(Solver):
-    """The cheapest exact method that fits in memory. `solver=None` stands for it."""
+    """The cheapest exact method that fits in memory. `solver=None` stands for it.
+
+    Raises:
+        MemoryError: when it or any other exact solver is used, if no method that it allows fits.
+        NotPositiveDefinite: likewise, if the covariance cannot be factored even with jitter.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(RBFKernel(), kernels.Covariance(2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.Automatic()).report.jitter
+        0.0
+    """
 
     exact = True
 
@@ -41,13 +55,35 @@ class Automatic(Solver):
         return problem.system(problem.stand_ins(), factors=self._request is None)
 
     def matrix_system(self, problem: Problem) -> System:
-        """With the kernels evaluated, unless that is refused for its size."""
+        """The covariance of the observations with the kernels evaluated, never as a state space.
+
+        Args:
+            problem: the prior and the observations.
+
+        Returns:
+            The linear system, not yet factored.
+
+        Raises:
+            MemoryError: if it is large and no method would fit. The kernels are then not evaluated.
+            ValueError: if it is large and the method that was asked for does not apply.
+        """
         if 8 * len(problem.x) ** 2 > SMALL / 4:
             choose(self._sized(problem), self._request)
         return problem.system(problem.gram(), factors=self._request is None)
 
     def system(self, problem: Problem) -> System:
-        """The covariance of the observations, in the form in which it is solved."""
+        """The covariance of the observations, in the form in which it is solved.
+
+        Args:
+            problem: the prior and the observations.
+
+        Returns:
+            The linear system, not yet factored: a state space or else the `matrix_system`.
+
+        Raises:
+            MemoryError: as for `matrix_system`.
+            ValueError: as for `matrix_system`, or if `StateSpace` was asked for and does not apply.
+        """
         return self._chain(problem) or self.matrix_system(problem)
 
     @torch.no_grad()
@@ -93,44 +129,134 @@ class Requested(Automatic):
 
 
 class Dense(Requested):
-    """One Cholesky factorization of all observed values. It applies to everything."""
+    """One Cholesky factorization of all observed values. It applies to everything.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(RBFKernel(), kernels.Covariance(2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.Dense()).report.solver
+        'dense'
+    """
 
     def accepts(self, plan: Plan) -> bool:
         return plan.steps == (Step.DENSE,)
 
 
 class Eigen(Requested):
-    """An eigendecomposition of the scalar kernel, for one separable term and many outputs."""
+    """An eigendecomposition of the scalar kernel, for one separable term and many outputs.
+
+    Raises:
+        ValueError: when it is used, if it does not apply to the kernel and the observations.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(RBFKernel(), kernels.Covariance(2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.Eigen()).report.solver
+        'eigendecomposition'
+    """
 
     step = Step.EIGEN
 
 
 class Band(Requested):
-    """A reduction of the scalar kernel to a band, for one separable term and several outputs."""
+    """A reduction of the scalar kernel to a band, for one separable term and several outputs.
+
+    Raises:
+        ValueError: when it is used, if it does not apply to the kernel and the observations.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(RBFKernel(), kernels.Covariance(2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.Band()).report.solver
+        'band'
+    """
 
     step = Step.BAND
 
 
 class PerOutput(Requested):
-    """One Cholesky factorization per output, for separable terms whose couplings commute."""
+    """One Cholesky factorization per output, for separable terms whose couplings commute.
+
+    Raises:
+        ValueError: when it is used, if it does not apply to the kernel and the observations.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(RBFKernel(), kernels.Covariance(2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.PerOutput()).report.solver
+        'Cholesky per output'
+    """
 
     step = Step.CHOLESKY
 
 
 class Independent(Requested):
-    """One Cholesky factorization per output, for diagonal couplings with any variances and gaps."""
+    """One Cholesky factorization per output, for diagonal couplings with any variances and gaps.
+
+    Raises:
+        ValueError: when it is used, if it does not apply to the kernel and the observations.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(RBFKernel(), kernels.Isotropic(2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.Independent()).report.solver
+        'independent outputs'
+    """
 
     step = Step.INDEPENDENT
 
 
 class LowRankMixing(Requested):
-    """A projection of the data onto the joint range of low-rank couplings."""
+    """A projection of the data onto the joint range of low-rank couplings.
+
+    Raises:
+        ValueError: when it is used, if it does not apply to the kernel and the observations.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(RBFKernel(), kernels.Covariance(2, rank=1))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> process = GaussianProcess(kernel).condition(data, solver=solvers.LowRankMixing())
+        >>> process.report.solver.startswith("low-rank mixing")
+        True
+    """
 
     step = Step.MIXING
 
 
 class StateSpace(Requested):
-    """A Kalman filter and smoother, for one input column and sums of separable Matérn terms."""
+    """A Kalman filter and smoother, for one input column and sums of separable Matérn terms.
+
+    Raises:
+        ValueError: when it is used, if x or the kernel is of another form, a noise kernel acts on
+            only some rows, or the directions need a gradient.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import MaternKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(MaternKernel(1.5), kernels.Covariance(2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.StateSpace()).report.solver
+        'state space per output'
+    """
 
     def accepts(self, plan: Plan) -> bool:
         return True  # the system that it builds has no other plans
@@ -145,6 +271,18 @@ class StateSpace(Requested):
 
 
 class Woodbury(Requested):
-    """The Woodbury identity, for kernels with factored terms."""
+    """The Woodbury identity, for kernels with factored terms.
+
+    Raises:
+        ValueError: when it is used, if it does not apply to the kernel and the observations.
+
+    Examples:
+        >>> import torch
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Factored(lambda x: torch.stack([x, 1 - x], 2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.Woodbury()).report.solver
+        'Woodbury'
+    """
 
     step = Step.WOODBURY

@@ -253,6 +253,22 @@ class Inducing(Solver):
         points: where the process is summarised, like x; or how many of the data's points to use,
             which are then spread as evenly as possible. By default as many as are needed, from 256
             up. Each brings d of the M inducing values. A tensor that requires a gradient gets one.
+
+    Raises:
+        ValueError: if `points` is empty or is a number that is not whole and at least 1, or, when
+            it is used, the points have other columns than x.
+        NotPositiveDefinite: when it is used, if the noise is zero, singular or too small for the
+            precision.
+        MemoryError: when it is used, if the inducing values do not fit.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(RBFKernel(), kernels.Covariance(2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.Inducing(2)).report.is_bound
+        True
     """
 
     def __init__(self, points: int | ArrayLike | None = None) -> None:
@@ -291,7 +307,22 @@ class Inducing(Solver):
 
     @torch.no_grad()
     def enough(self, problem: Problem) -> int:
-        """The count, doubled from 256, at which little of the variance is missed in a sample."""
+        """How many points it takes for little of the variance to be missed.
+
+        The count starts at 256, or at that of `points`, and is doubled until the variance missed in
+        up to 1,000 rows is at most 5% of the noise. It is not doubled past 2,048 features, of which
+        a point brings one for a separable problem and otherwise d.
+
+        Args:
+            problem: the prior and the observations.
+
+        Returns:
+            The count, which is at most the number of the data's points.
+
+        Raises:
+            MemoryError: if the first count does not fit.
+            NotPositiveDefinite: if a count is tried and the noise is zero, singular or too small.
+        """
         width, data = self._width(problem), problem.data
         count = self._count(problem, width)
         sample = replace(problem, data=data.take(some(data.layout.rows, 1000)))

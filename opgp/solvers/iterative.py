@@ -150,6 +150,24 @@ class Iterative(Solver):
         generator: seeds them, once. By default every solver has the same ones.
         distributed: whether to share each product among the processes of `torch.distributed`.
             All must make the same calls on the same data.
+
+    Raises:
+        ValueError: unless `tolerance` lies between 0 and 1, `max_iterations` and `rank` are whole
+            numbers ≥ 1 and `probes` is one ≥ 2; or, when it is used, if distributed processes hold
+            different data or parameters.
+        NotConverged: when it is used, if a solve does not reach the tolerance.
+        NotPositiveDefinite: when it is used, if the noise is zero or singular, or the kernel is not
+            finite and positive.
+        RuntimeError: when it is used, if it is `distributed` and there is no process group.
+
+    Examples:
+        >>> import torch
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp import GaussianProcess, Observations, kernels, solvers
+        >>> kernel = kernels.Separable(RBFKernel(), kernels.Covariance(2))
+        >>> data = Observations([0, 1, 2], torch.ones(3, 2), noise=0.1)
+        >>> GaussianProcess(kernel).condition(data, solver=solvers.Iterative()).report.solver
+        'conjugate gradients'
     """
 
     tolerance: float | None = None
@@ -188,7 +206,21 @@ class Iterative(Solver):
         return replace(known, problem=problem, weights=lazy.system.spread(solution))
 
     def log_prob(self, problem: Problem) -> Tensor:
-        """d log det C = E <P⁻¹ z, dC C⁻¹ z>, and d(r* C⁻¹ r) = 2 <α, dr> - <α, dC α>."""
+        """Estimates the log density of the observations, and its gradient, with the random probes.
+
+        For covariance C, preconditioner P, probes z and α = C⁻¹ r, the gradient comes from
+        d log det C = E <P⁻¹ z, dC C⁻¹ z> and d(r* C⁻¹ r) = 2 <α, dr> - <α, dC α>.
+
+        Args:
+            problem: the prior and the observations.
+
+        Returns:
+            The estimate, a scalar.
+
+        Raises:
+            NotConverged: if a solve does not reach the tolerance.
+            NotPositiveDefinite: if the noise is singular, or the kernel is not finite and positive.
+        """
         problem = problem.frozen()
         lazy = LazySystem(problem, self)
         residual, krylov = lazy.residual, Krylov(lazy, self)
@@ -208,7 +240,17 @@ class Iterative(Solver):
 
     @torch.no_grad()
     def cost(self, problem: Problem) -> float:
-        """For twenty iterations."""
+        """Estimates the work of a density with its gradient.
+
+        Args:
+            problem: the prior and the observations.
+
+        Returns:
+            The number of operations in twenty iterations.
+
+        Raises:
+            MemoryError: if the preconditioner does not fit.
+        """
         lazy = LazySystem(problem, self)
         preconditioner_points(lazy, self)
         (n, d), count = lazy.system.grid, len(lazy.system.terms)

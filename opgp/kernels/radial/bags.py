@@ -20,9 +20,21 @@ _MARK = -8_675_309.0  # exact in single precision; tells packed rows from bags o
 
 
 class Bag(NamedTuple):
-    """A weighted sample: points (m,) or (m, p), and weights (m,) ≥ 0, by default 1/m.
+    """A weighted sample, or a mixture of Gaussians, as one point for a distance between measures.
 
-    With `covariances`, (m, p, p), it is a mixture of Gaussians. Weights need not sum to 1.
+    It is checked when a kernel encodes it, which raises a `ValueError` if it is empty or its fields
+    are not as below.
+
+    Attributes:
+        points: the atoms, (m,) or (m, p).
+        weights: (m,), ≥ 0 and not all zero, by default 1/m. They need not sum to 1.
+        covariances: (m, p, p), positive semidefinite, which make each atom a Gaussian.
+
+    Examples:
+        >>> from opgp.kernels import Bag, Radial, distances
+        >>> x = [Bag([0.0, 1.0], weights=[0.9, 0.1]), Bag([0.0, 1.0, 2.0])]
+        >>> Radial(distances.MeanEmbedding())(x).shape
+        torch.Size([2, 2])
     """
 
     points: ArrayLike

@@ -44,7 +44,22 @@ def between(embed: Callable[[Tensor], Tensor], x1: Tensor, x2: Tensor) -> Tensor
 
 
 class Hilbert(OnGrid):
-    """t = Σ w_i (f_i - g_i)², the squared L² norm under the grid's quadrature weights."""
+    """t = Σ w_i (f_i - g_i)², the squared L² norm under the grid's quadrature weights.
+
+    Args:
+        grid: a `Grid` or its p increasing nodes, at which the rows of x, (n, p), give the curves.
+            None gives every value the weight 1, as for vectors.
+
+    Raises:
+        ValueError: if the nodes make no `Grid`, or, on evaluation, x has another number of columns.
+
+    Examples:
+        >>> from opgp.kernels import distances
+        >>> distance = distances.Hilbert([0.0, 1.0, 2.0])
+        >>> x = distance.encode([[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]])
+        >>> distance.matrix(x, x).round().tolist()
+        [[0.0, 2.0], [2.0, 0.0]]
+    """
 
     characteristic = Verdict("yes", "Theorems 3.1 and 3.2, on a Hilbert space")
     strong_negative_type = Verdict("no", "a squared norm sees only the means; use Lp(grid, 2)")
@@ -54,7 +69,24 @@ class Hilbert(OnGrid):
 
 
 class Derivative(OnGrid):
-    """The squared L² norm of the difference of the curves' derivatives, by divided differences."""
+    """The squared L² norm of the difference of the curves' derivatives, by divided differences.
+
+    Args:
+        grid: a `Grid` or its p increasing nodes, at which the rows of x, (n, p), give the curves.
+            Its weights are not used.
+        order: of the derivative.
+
+    Raises:
+        ValueError: if there is no valid grid, unless 1 ≤ order < p, or, on evaluation, if x has
+            another number of columns.
+
+    Examples:
+        >>> from opgp.kernels import distances
+        >>> distance = distances.Derivative([0.0, 1.0, 2.0])
+        >>> x = distance.encode([[0.0, 0.0, 0.0], [5.0, 5.0, 5.0], [0.0, 1.0, 2.0]])
+        >>> distance.matrix(x, x)[0].round().tolist()
+        [0.0, 0.0, 2.0]
+    """
 
     characteristic = Verdict(
         "no", "Proposition 5.2 fails: curves that differ by a constant are merged"
@@ -83,7 +115,17 @@ class CovarianceForm(OnGrid):
     """t = ∫∫ u(a) k(a, b) u(b) da db, for u = f - g. It is valid on L^p for every p.
 
     Args:
+        grid: a `Grid` or its p increasing nodes, at which the rows of x, (n, p), give the curves.
         kernel: k, a scalar GPyTorch kernel on the grid's nodes. Its parameters are learned.
+
+    Raises:
+        ValueError: if the nodes make no `Grid`, or, on evaluation, x has another number of columns.
+
+    Examples:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from opgp.kernels import Radial, distances
+        >>> Radial(distances.CovarianceForm([0.0, 1.0, 2.0], RBFKernel())).characteristic.answer
+        'yes'
     """
 
     def __init__(self, grid: Grid | ArrayLike, kernel: Kernel) -> None:
@@ -137,7 +179,25 @@ def strictly_positive(kernel: Kernel) -> Verdict:
 
 
 class Lp(OnGrid):
-    """t = ‖f - g‖_p^exponent, for 1 ≤ p ≤ 2 and 0 < exponent ≤ p. By default the norm itself."""
+    """t = ‖f - g‖_p^exponent. By default it is the norm itself.
+
+    Args:
+        grid: a `Grid` or its increasing nodes, one for each column of x. None gives every value the
+            weight 1, as for vectors.
+        p: the order of the norm, from 1 to 2.
+        exponent: above 0 and at most p.
+
+    Raises:
+        ValueError: if `p` or `exponent` is out of range, the nodes make no `Grid`, or, on
+            evaluation, x has another number of columns.
+
+    Examples:
+        >>> from opgp.kernels import distances
+        >>> distance = distances.Lp(None, 1)
+        >>> x = distance.encode([[0.0, 0.0], [3.0, 4.0]])
+        >>> distance.matrix(x, x).tolist()
+        [[0.0, 7.0], [7.0, 0.0]]
+    """
 
     def __init__(self, grid: Grid | ArrayLike | None, p: float, *, exponent: float = 1.0) -> None:
         super().__init__(grid)
@@ -156,6 +216,7 @@ class Lp(OnGrid):
 
     @property
     def strong_negative_type(self) -> Verdict:
+        """Whether its `DistanceKernel` is characteristic, which it is if `exponent` is below p."""
         if self.exponent < self.p:
             return Verdict("yes", "a power below 1 of a metric of negative type has strong type")
         return Verdict("no", "a sum over coordinates sees only the law of each coordinate")
@@ -173,6 +234,17 @@ class Metric(Distance):
 
     Args:
         function: maps rows (n, p) and (m, p) to (n, m). It may be a module.
+
+    Raises:
+        ValueError: on evaluation, if `function` gives another shape or a value that is not ≥ 0;
+            from `start`, if it is not of negative type on up to 300 of the points.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import Radial, distances
+        >>> kernel = Radial(distances.Metric(torch.cdist))
+        >>> kernel([0.0, 1.0, 3.0]).to_dense().shape
+        torch.Size([3, 3])
     """
 
     characteristic = Verdict("yes", "Theorem 4.2, if it is a metric of negative type")
@@ -200,10 +272,18 @@ class Metric(Distance):
 
 
 class Embedding(Distance):
-    """t = ‖E f - E g‖², for a function or module E from (n, p) to (n, ...).
+    """t = ‖E f - E g‖², for a map E of your own.
 
     Args:
+        function: E, a function or module from (n, p) to (n, ...), real or complex.
         injective: whether you know E to be, which makes the kernel characteristic.
+
+    Examples:
+        >>> from opgp.kernels import distances
+        >>> distance = distances.Embedding(lambda x: x.cumsum(1), injective=True)
+        >>> x = distance.encode([[0.0, 0.0], [1.0, 1.0]])
+        >>> distance.matrix(x, x).round().tolist()
+        [[0.0, 5.0], [5.0, 0.0]]
     """
 
     def __init__(

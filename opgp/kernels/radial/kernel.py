@@ -14,7 +14,12 @@ from ..start import assign, is_untouched
 
 
 class Verdict(NamedTuple):
-    """Whether a kernel tells all probability laws apart, and by which result of the paper."""
+    """Whether a kernel tells all probability laws apart, and by which result of the paper.
+
+    Attributes:
+        answer: "yes", "no" or "unknown".
+        reason: the result that applies, or the condition that fails or is not known to hold.
+    """
 
     answer: Literal["yes", "no", "unknown"]
     reason: str
@@ -51,7 +56,16 @@ class Memory:
 class Distance(gpytorch.Module):
     """t(s, u) = ‖E s - E u‖², for some embedding E of the points into a Hilbert space.
 
-    A subclass defines `forward` on rows (n, p) and (m, p), and `characteristic`.
+    A subclass defines `forward`, from rows (n, p) and (m, p) to t, (n, m), and `characteristic`.
+
+    Examples:
+        >>> import torch
+        >>> from opgp.kernels import Radial, distances
+        >>> class FirstColumn(distances.Distance):
+        ...     def forward(self, x1, x2):
+        ...         return (x1[:, :1] - x2[:, 0]).square()
+        >>> Radial(FirstColumn())(torch.eye(3)).to_dense().shape
+        torch.Size([3, 3])
     """
 
     ragged = False
@@ -63,17 +77,43 @@ class Distance(gpytorch.Module):
 
     @property
     def characteristic(self) -> Verdict:
-        """Of φ(t), for any profile φ."""
+        """Whether φ(t) tells all probability laws apart, for any profile φ."""
         return Verdict("unknown", "Proposition 5.2 needs an injective embedding")
 
     def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
+        """Points as the rows that `matrix` takes.
+
+        Args:
+            x: (n,) or (n, p); for a distance between measures, a list of n of them.
+            name: what error messages call x.
+            batched: whether an array of rows may have leading batch axes.
+
+        Returns:
+            Real rows, (n, p) or (..., n, p). Measures are packed into rows of one length.
+
+        Raises:
+            TypeError: if x is complex, or is one `Bag` or distribution in place of a list.
+            ValueError: if x is not finite or has a shape that the distance does not take.
+        """
         return as_inputs(x, name, batched=batched)
 
     def start(self, x: Tensor) -> None:
-        """Sets untouched parameters from the points."""
+        """Sets untouched parameters from the points.
+
+        Args:
+            x: encoded rows, (n, p).
+        """
 
     def matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
-        """t for rows (..., n, p) and (..., m, p). A square matrix of constants is computed once."""
+        """t between all pairs of rows. A square matrix of constants is computed once.
+
+        Args:
+            x1: encoded rows, (..., n, p).
+            x2: encoded rows, (..., m, p).
+
+        Returns:
+            t, (..., n, m).
+        """
         if x1.ndim > 2 or x2.ndim > 2:
             return self._batched(x1, x2)
         if not (x1.requires_grad or x2.requires_grad) and torch.equal(x1, x2):
@@ -133,11 +173,22 @@ class OnDistance(Kernel):
 
 
 class Radial(OnDistance):
-    """k(s, u) = φ(t(s, u) / lengthscale²): any distance with any profile.
+    """k(s, u) = φ(t(s, u) / lengthscale²): any distance with any profile. It is a scalar kernel.
 
     Args:
-        distance: from `kernels.distances`.
-        profile: from `kernels.profiles`; exp(-t) by default.
+        distance: t, from `kernels.distances`.
+        profile: φ, from `kernels.profiles`; exp(-t) by default.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `lengthscale_prior`.
+
+    Raises:
+        TypeError: if `distance` or `profile` is of another kind, or `ard_num_dims` is given.
+
+    Examples:
+        >>> from opgp.kernels import Radial, distances, profiles
+        >>> kernel = Radial(distances.Hilbert(), profiles.Laplace())
+        >>> kernel.lengthscale = 5.0
+        >>> round(kernel([[0.0, 0.0]], [[3.0, 4.0]]).to_dense().item(), 3)
+        0.368
     """
 
     has_lengthscale = True
@@ -152,12 +203,18 @@ class Radial(OnDistance):
 
     @property
     def characteristic(self) -> Verdict:
+        """Whether the kernel tells all probability laws apart, which the distance decides."""
         return self.distance.characteristic
 
     def values(self, x1: Tensor, x2: Tensor) -> Tensor:
         return self.profile(self.distance.matrix(x1, x2) * self.lengthscale.to(x1) ** -2)
 
     def start_from_points(self, x: Tensor) -> None:
+        """Starts the distance, and an untouched lengthscale at the root of the median positive t.
+
+        Args:
+            x: encoded rows, (n, p), of which at most 100 set the lengthscale.
+        """
         self.distance.start(x)
         if is_untouched(self.raw_lengthscale):
             few = some(x, 100)
@@ -168,7 +225,19 @@ class DistanceKernel(OnDistance):
     """k(s, u) = t(s, z) + t(u, z) - t(s, u). Its MMD² is the energy distance under t.
 
     Args:
+        distance: t, from `kernels.distances`.
         origin: z, as a batch of one point. By default the row of zeros.
+        **kwargs: options of `gpytorch.kernels.Kernel`, such as `active_dims`.
+
+    Raises:
+        TypeError: if `distance` is of another kind.
+        ValueError: if the distance is between measures and there is no `origin`.
+
+    Examples:
+        >>> from opgp.kernels import DistanceKernel, distances
+        >>> kernel = DistanceKernel(distances.Lp(None, 1))
+        >>> kernel([1.0, 3.0]).to_dense().tolist()
+        [[2.0, 2.0], [2.0, 6.0]]
     """
 
     def __init__(self, distance: Distance, origin: ArrayLike | None = None, **kwargs: Any) -> None:
@@ -181,6 +250,7 @@ class DistanceKernel(OnDistance):
 
     @property
     def characteristic(self) -> Verdict:
+        """Whether the kernel tells all probability laws apart, which needs strong negative type."""
         unknown = Verdict("unknown", "it needs a metric of strong negative type")
         return getattr(self.distance, "strong_negative_type", unknown)
 
@@ -192,4 +262,9 @@ class DistanceKernel(OnDistance):
         return a[..., :, None] + b[..., None, :] - self.distance.matrix(x1, x2)
 
     def start_from_points(self, x: Tensor) -> None:
+        """Sets the untouched parameters of the distance from the points.
+
+        Args:
+            x: encoded rows, (n, p).
+        """
         self.distance.start(x)

@@ -101,10 +101,22 @@ def _gaussian_mmd(
 class MeanEmbedding(OnMeasures):
     """t = MMD² under `kernel`, diagonal terms included.
 
+    x is a list whose items are samples (m,) or (m, p), `Bag`s, or torch normal distributions.
+
     Args:
         kernel: a scalar GPyTorch kernel on the atoms, whose parameters are learned. By default an
             RBF kernel whose lengthscale `fit` sets to the median distance between atoms and then
             holds, so that the distances are computed once. Gaussians need an RBF kernel.
+
+    Raises:
+        ValueError: on evaluation, if a sample is empty, the dimensions differ, or there are
+            Gaussians and `kernel` is not a plain `RBFKernel`.
+
+    Examples:
+        >>> from opgp.kernels import Radial, distances
+        >>> kernel = Radial(distances.MeanEmbedding())
+        >>> kernel([[0.0, 1.0], [0.5, 1.5, 2.5]]).to_dense().shape
+        torch.Size([2, 2])
     """
 
     def __init__(self, kernel: Kernel | None = None) -> None:
@@ -135,11 +147,24 @@ class MeanEmbedding(OnMeasures):
 class Fourier(OnMeasures):
     """t = E |μ̂(ω) - ν̂(ω)|², between characteristic functions.
 
+    x is a list whose items are samples (m,) or (m, p), `Bag`s, or torch normal distributions.
+
     Args:
         covariance: Σ, for ω ~ N(0, Σ): a number or (p, p). It is an inverse squared lengthscale,
             and t is exactly the MMD² of exp(-½ (x - y)ᵀ Σ (x - y)). By default 1, which `fit`
             replaces by the inverse of the median squared distance between atoms.
         frequencies: (F, p), to average over these instead.
+
+    Raises:
+        ValueError: if `covariance` is not symmetric positive semidefinite, or, on evaluation, a
+            sample is empty or the dimensions differ.
+
+    Examples:
+        >>> from opgp.kernels import distances
+        >>> distance = distances.Fourier(1.0)
+        >>> x = distance.encode([[0.0], [1.0]])
+        >>> round(distance.matrix(x, x)[0, 1].item(), 3)
+        0.787
     """
 
     def __init__(
@@ -192,8 +217,25 @@ class Fourier(OnMeasures):
 class StationaryKernels(Fourier):
     """t = E (k1(h) - k2(h))² for lags h ~ N(0, Σ), between normalised stationary kernels.
 
-    x is a list of RBF, Matérn or spectral mixture kernels, scaled or summed; or of their spectral
-    measures. Each is scaled to k(0) = 1.
+    x is a list of RBF, Matérn or (if p is 1) spectral mixture kernels, scaled or summed, each of
+    which is scaled to k(0) = 1. An item may also be a spectral measure, which is taken as it is.
+
+    Args:
+        covariance: Σ, (p, p), or a number if p is 1. By default 1, which `fit` replaces as for
+            `Fourier`.
+        frequencies: lags (F, p), to average over these instead. `covariance` still sets p.
+
+    Raises:
+        TypeError: on evaluation, if a kernel is of another kind.
+        ValueError: if `covariance` is not symmetric positive semidefinite, or, on evaluation, a
+            kernel does not act on all p dimensions.
+
+    Examples:
+        >>> from gpytorch.kernels import MaternKernel, RBFKernel
+        >>> from opgp.kernels import Radial, distances
+        >>> kernel = Radial(distances.StationaryKernels(1.0))
+        >>> kernel([RBFKernel(), MaternKernel(1.5)]).to_dense().shape
+        torch.Size([2, 2])
     """
 
     def encode(self, x: ArrayLike, name: str = "x", *, batched: bool = False) -> Tensor:
@@ -257,7 +299,22 @@ class _Laplacian(Kernel):
 
 
 class RadialProfiles(MeanEmbedding):
-    """t = ∫ (φ1 - φ2)² r exp(-r u) du, between profiles Σ p_i exp(-x_i u), each a `Bag(x, p)`."""
+    """t = ∫ (φ1 - φ2)² r exp(-r u) du, between profiles Σ p_i exp(-x_i u), each a `Bag(x, p)`.
+
+    Args:
+        rate: r, the rate at which the weight of the integral decays.
+
+    Raises:
+        ValueError: if `rate` is not positive and finite, or, on evaluation, the x_i of a profile
+            are not single numbers ≥ 0.
+
+    Examples:
+        >>> from opgp.kernels import Bag, distances
+        >>> distance = distances.RadialProfiles()
+        >>> x = distance.encode([Bag([0.0], [1.0]), Bag([1.0], [1.0])])
+        >>> round(distance.matrix(x, x)[0, 1].item(), 3)
+        0.333
+    """
 
     characteristic = Verdict("yes", "Proposition 5.2: a Laplace transform determines its measure")
 

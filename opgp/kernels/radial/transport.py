@@ -17,12 +17,29 @@ from .measures import OnMeasures
 class Monge(OnMeasures):
     """t = ‖T_μ - T_ν‖², for the optimal maps T from a uniform reference. Weights are scaled to 1.
 
-    In one dimension the maps are the quantile functions, and t is exactly W₂², for samples or for
-    Gaussians. In more, each sample is replaced by its map on N reference points, found once by POT
-    (`pip install ".[transport]"`). That is positive definite, but only an approximation.
+    x is a list whose items are samples (m,) or (m, p), `Bag`s, or torch normal distributions.
+
+    In one dimension the maps are by default the quantile functions, and t is exactly W₂², for
+    samples or for Gaussians. In more, or with a `reference`, each sample is replaced by its map on
+    N reference points, found once by POT (`pip install ".[transport]"`). That is positive definite,
+    but only an approximation.
 
     Args:
-        reference: points (N, p), or how many to spread over the unit cube.
+        reference: points (N, p), or how many to spread over the unit cube. By default 128, in more
+            than one dimension.
+
+    Raises:
+        ValueError: on evaluation, if the dimensions differ, or there are Gaussians other than
+            single ones in one dimension, with no samples and no `reference`.
+        ImportError: on evaluation, if POT is needed and is not installed.
+        RuntimeError: on evaluation, if POT finds no optimal plan.
+
+    Examples:
+        >>> from opgp.kernels import distances
+        >>> distance = distances.Monge()
+        >>> x = distance.encode([[0.0, 1.0], [2.0, 3.0]])
+        >>> distance.matrix(x, x).round().tolist()
+        [[0.0, 4.0], [4.0, 0.0]]
     """
 
     def __init__(self, reference: int | ArrayLike | None = None) -> None:
