@@ -74,6 +74,8 @@ class Isotropic(Coupling):
 
     def __init__(self, d: int, *, start: float = 1.0) -> None:
         super().__init__(d)
+        if d < 1:
+            raise ValueError(f"d must be at least 1, not {d}.")
         self.share = start
         self.raw_variance = nn.Parameter(torch.zeros(()))
         self.register_constraint("raw_variance", Positive())

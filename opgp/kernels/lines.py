@@ -104,6 +104,8 @@ class Fading(Kernel):
         return 3 * self.raw_rate  # puts the raw value near unit scale
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        if len(self.low) not in (1, x1.shape[-1]):
+            raise ValueError(f"x has {x1.shape[-1]} columns, but low and high {len(self.low)}.")
         left, right = (
             ((0.5 - ((x - self.low) / self.width).clamp(0, 1)) * self.rate).sum(-1).exp()
             for x in (x1, x2)

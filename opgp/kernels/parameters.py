@@ -1,5 +1,6 @@
 """Constrained parameters in one line each."""
 
+from itertools import zip_longest
 from typing import Any
 
 import gpytorch
@@ -24,6 +25,13 @@ class Constrained:
     def __set__(self, module: Any, value: ArrayLike) -> None:
         raw, constraint = getattr(module, self.raw), getattr(module, f"{self.raw}_constraint")
         wanted: Tensor = as_tensor(value, self.name).detach().to(raw)
+        if any(
+            a not in (1, b)
+            for a, b in zip_longest(wanted.shape[::-1], raw.shape[::-1], fillvalue=1)
+        ):
+            raise ValueError(
+                f"{self.name} must have shape {tuple(raw.shape)}, not {tuple(wanted.shape)}."
+            )
         low, high = constraint.lower_bound, constraint.upper_bound
         if not ((wanted > low) & (wanted <= high) & wanted.isfinite()).all():
             raise ValueError(f"{self.name} must lie in ({low:g}, {high:g}], not {wanted.tolist()}.")

@@ -288,7 +288,14 @@ class Inducing(Solver):
 
     @torch.enable_grad()  # to see which noise needs a gradient
     def width(self, problem: Problem) -> int:
-        """How many features each point brings."""
+        """How many features each point brings.
+
+        Args:
+            problem: the observations under a prior.
+
+        Returns:
+            1 for a separable term that keeps its structure, and otherwise the number of outputs.
+        """
         return 1 if _is_separable(LazySystem(problem, self).system) else problem.data.d
 
     def _count(self, problem: Problem, width: int) -> int:

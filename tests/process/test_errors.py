@@ -7,6 +7,7 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 
 import opgp
 from opgp import GaussianProcess, Observations, kernels
+from opgp.kernels.distances import Hilbert
 from tests.catalogue import Delayed
 
 X, Y = np.linspace(0, 1, 5), np.arange(10.0).reshape(5, 2)
@@ -116,6 +117,14 @@ def test_a_problem_beyond_memory_is_refused(n, d, options, message):
     ("attempt", "message"),
     [
         (opgp.kernels.Sum, "at least one kernel"),
+        (lambda: opgp.kernels.Isotropic(0), "d must be at least 1"),
+        (lambda: opgp.kernels.Grouped([0, 1], [1.0, 2.0, 3.0]), "variances must have shape"),
+        (lambda: opgp.kernels.Fading([0, 0], [1, 1])(torch.ones(2, 1)).to_dense(), "1 columns"),
+        (lambda: opgp.kernels.DistanceKernel(Hilbert(), [1.0, 2.0]), "batch of one point"),
+        (
+            lambda: opgp.kernels.DistanceKernel(Hilbert(), [1.0])(torch.ones(1, 2)).to_dense(),
+            "but origin 1",
+        ),
         (lambda: opgp.kernels.SpectralMixture(2, 0), "components must be at least 1"),
         (lambda: opgp.dilation.kaczmarz(RBFKernel(), [0.0], [1.0], sweeps=-1), "sweeps must not"),
         (

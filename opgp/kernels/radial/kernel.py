@@ -244,9 +244,10 @@ class DistanceKernel(OnDistance):
         super().__init__(distance, **kwargs)
         if origin is None and distance.ragged:
             raise ValueError("For measures, origin must be given, as a list of one.")
-        self.register_buffer(
-            "origin", None if origin is None else self.encode(origin, "origin")[:1]
-        )
+        point = None if origin is None else self.encode(origin, "origin")
+        if point is not None and len(point) != 1:
+            raise ValueError(f"origin must be a batch of one point, but holds {len(point)}.")
+        self.register_buffer("origin", point)
 
     @property
     def characteristic(self) -> Verdict:
@@ -256,6 +257,8 @@ class DistanceKernel(OnDistance):
 
     def values(self, x1: Tensor, x2: Tensor) -> Tensor:
         origin = x1.new_zeros(1, x1.shape[-1]) if self.origin is None else self.origin.to(x1)
+        if origin.shape[1] != x1.shape[-1] and not self.ragged:
+            raise ValueError(f"x has {x1.shape[-1]} columns, but origin {origin.shape[1]}.")
         a, b = (
             self.distance.matrix(x.flatten(end_dim=-2), origin).view(x.shape[:-1]) for x in (x1, x2)
         )
