@@ -18,6 +18,7 @@ from .parameters import Parameters
 from .training import Training
 
 _MOST = 8192  # features, up to which more points are taken unasked
+_LEAST = 30  # values, below which a standard error means little
 _FOLDS = 5
 _EXCESS = 0.2
 
@@ -100,5 +101,5 @@ class _Standard(NamedTuple):
         doubt = ((excess - mean).square().nanmean(0) / (count - 1)).sqrt()
         much = (self.latent / self.total).nanmean(0).clamp_max(_EXCESS)
         ratios = 1 + mean / (self.errors / self.total).nanmean(0)
-        ratios = ratios[(mean > 3 * doubt) & (mean > much) & (count >= 10)]
+        ratios = ratios[(mean > 3 * doubt) & (mean > much) & (count >= _LEAST)]
         return ratios.max().item() if len(ratios) else None

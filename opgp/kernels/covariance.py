@@ -186,7 +186,11 @@ class Covariance(Coupling):
 
     @contextmanager
     def uncorrelated(self) -> Iterator[None]:
-        """For a while it has only its variances, as if `diagonal`, and takes no d³ operations."""
+        """For a while it has only its variances, as if `diagonal`, and takes no d³ operations.
+
+        Yields:
+            Nothing. Afterwards it is a full covariance again, with its correlations at zero.
+        """
         whole, kind = self.raw_factor, (self.diagonal, self.complex)
         sizes = whole.detach().square().sum((1, 2), keepdim=True).sqrt()
         self.raw_factor, self.diagonal, self.complex = nn.Parameter(sizes), True, False

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .markov import MarkovTerm
-from .matrices import diagonal, mm, on_rows, semidefinite_root, squared_modulus, sum_rows
+from .matrices import diagonal, mm, on_rows, semidefinite_root, slices, squared_modulus, sum_rows
 from .terms import (
     Entries,
     Noise,
@@ -95,9 +95,14 @@ class System:
         shared = noise.expand(len(seen), -1, -1)[seen.sum(1).argmax(0)]
         own, unit = ((diagonal(blocks).real * seen[..., 0]).sum(1) for blocks in (noise, shared))
         levels, scale = own / unit, diagonal(shared).real.sqrt()
-        mismatch = (noise / levels[:, None, None] - shared).abs() * (seen & seen.mT)
         rounding = 16 * torch.finfo(noise.dtype).eps * scale.T * scale
-        return (levels, shared) if (levels > 0).all() and (mismatch <= rounding).all() else None
+
+        def agree(rows: slice) -> bool:
+            blocks = noise.expand(len(seen), -1, -1)[rows] / levels[rows, None, None]
+            return bool(((blocks - shared).abs() * (seen[rows] & seen[rows].mT) <= rounding).all())
+
+        pieces = slices(len(seen), 2**18 // shared.numel())  # most noise fails in the first
+        return (levels, shared) if (levels > 0).all() and all(map(agree, pieces)) else None
 
     def detach(self) -> "System":
         directions = None if self.directions is None else self.directions.detach()
