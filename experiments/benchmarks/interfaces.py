@@ -80,6 +80,7 @@ def regressor(problem, kind, ours):
         if ours
         else gaussian_process.GaussianProcessRegressor(theirs, normalize_y=True)
     )
+    truth = truth.squeeze()  # as both predict one output
     return lambda: np.sqrt(np.mean((estimator.fit(x, y).predict(new, True)[0] - truth) ** 2))
 
 

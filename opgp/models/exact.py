@@ -439,6 +439,8 @@ class ExactModel(gpytorch.models.ExactGP):
         Returns:
             A `MultivariateNormal`, or for several outputs a `MultitaskMultivariateNormal`.
         """
+        if self.training and x is self.data.x:
+            return self.forward(x)
         if self.training:
             x = self.prior.kernel.encode(x).to(self.data.x)
             if x.shape != self.data.x.shape or not torch.allclose(
