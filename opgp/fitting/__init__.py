@@ -1,6 +1,6 @@
 """Learning hyperparameters with no tuning."""
 
-from .fit import ConvergenceWarning, fit
-from .search import Search, Trial
+from .fit import fit
+from .search import ConvergenceWarning, Search, Trial
 
 __all__ = ["ConvergenceWarning", "Search", "Trial", "fit"]

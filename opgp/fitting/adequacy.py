@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from ..linalg.matrices import squared_modulus
-from ..models.exact import ExactModel
 from ..solvers import Inducing
+from .candidate import Candidate
 from .optimise import Outcome
-from .parameters import Parameters
 from .training import Training
 
 _MOST = 8192  # features, up to which more points are taken unasked
@@ -24,25 +23,24 @@ _EXCESS = 0.2
 
 
 def run_inducing(
-    training: Training, parameters: Parameters, solver: Inducing, rows: Tensor
+    training: Training, candidate: Candidate, solver: Inducing, rows: Tensor
 ) -> Outcome:
     """Trains a model that was fitted exactly to `rows` on all the data, with enough points.
 
     Raises:
         ValueError: if the points that were given are too few, or the most that are taken unasked.
     """
-    model, most = parameters.model, len(training.data.layout.distinct)
-    training.use(parameters, rows)
-    exact = _Standard.of(model)
-    start, outcome = copy.deepcopy(model.state_dict()), Outcome(0.0, 0, False)
-    training.use(parameters, None)
-    assert model.process.data is not None
-    problem = model.prior.problem(model.process.data)
+    parts, most = candidate.parts, len(training.data.layout.distinct)
+    training.use(candidate, rows)
+    exact = _Standard.of(candidate)
+    start, outcome = copy.deepcopy(parts.state_dict()), Outcome(0.0, 0, False)
+    training.use(candidate, None)
+    problem = candidate.problem
     count = solver.enough(problem) if solver.points is None else 0
     while True:
         training.solver = Inducing(count) if count else solver
-        outcome = training.run(parameters, None).after(outcome)
-        if count >= most or (ratio := exact.shortfall(*_held_out(model, rows))) is None:
+        outcome = training.run(candidate, None).after(outcome)
+        if count >= most or (ratio := exact.shortfall(*_held_out(candidate, rows))) is None:
             return outcome
         if not count or 2 * count * solver.width(problem) > _MOST:
             more = "" if count else "Inducing() takes as many as it needs. "
@@ -52,21 +50,20 @@ def run_inducing(
                 "Give more points, or use solver=Iterative() or an exact solver."
             )
         count = min(2 * count, most)
-        model.load_state_dict(start)
+        parts.load_state_dict(start)
 
 
 @torch.no_grad()
-def _held_out(model: ExactModel, rows: Tensor, *, variances: bool = False) -> list[Tensor]:
+def _held_out(candidate: Candidate, rows: Tensor, *, variances: bool = False) -> list[Tensor]:
     """The squared errors on those rows of its data, each fifth of them left out in turn; and on
     request the variances of the function there. Each is (rows, q), with NaN at gaps."""
-    data = model.process.data
-    assert data is not None
+    data = candidate.problem.data
     found = [data.values.real[rows].clone() for _ in range(1 + variances)]
     for fold in range(min(_FOLDS, len(rows))):
         held, kept = rows[fold::_FOLDS], torch.ones_like(data.observed[:, 0])
         kept[held] = False
         out = data.take(held)
-        posterior = model.prior.given(data.take(kept), solver=model.solver)
+        posterior = candidate.prior.given(data.take(kept), solver=candidate.solver)
         law = posterior.predict(out.x, directions=out.directions)
         found[0][fold::_FOLDS] = squared_modulus(out.values - law.mean.reshape(out.values.shape))
         if variances:
@@ -88,10 +85,10 @@ class _Standard(NamedTuple):
     total: Tensor
 
     @classmethod
-    def of(cls, model: ExactModel) -> "_Standard":
-        rows = torch.arange(len(model.data), device=model.data.x.device)
-        errors, latent = _held_out(model, rows, variances=True)
-        return cls(errors, latent, model.loo().variance.reshape(errors.shape))
+    def of(cls, candidate: Candidate) -> "_Standard":
+        rows = torch.arange(len(candidate.problem.data), device=candidate.problem.x.device)
+        errors, latent = _held_out(candidate, rows, variances=True)
+        return cls(errors, latent, candidate.held_out("point").variance.reshape(errors.shape))
 
     def shortfall(self, errors: Tensor) -> float | None:
         """The worst column's ratio of squared errors, if some are higher both beyond doubt and by

@@ -1,70 +1,55 @@
 """Parameters that must stay within bounds, and the logarithms in which they are searched."""
 
-from dataclasses import dataclass
-
 import gpytorch
 import torch
 from gpytorch.constraints import Interval
 from gpytorch.priors import Prior
-from gpytorch.utils.transforms import inv_softplus
 from torch import Tensor, nn
 
 from ..solvers.deferred import leaves_of
+from .blocks import Array, Positive, host
 
 _SIZES = "lengthscale", "outputscale", "variance", "period_length"  # never negative
 _MARGIN = 0.02  # of a support's width, within which its wall is felt
 
 
-@dataclass
-class Positive:
-    """A parameter that GPyTorch keeps above a bound through softplus."""
-
-    raw: nn.Parameter
-    centre: Tensor | None = None  # of the prior on its logarithm
-
-    def log(self) -> Tensor:
-        return nn.functional.softplus(self.raw).log()
-
-    def raw_from(self, log: Tensor) -> Tensor:
-        return inv_softplus(log.exp())
-
-    def penalty(self) -> Tensor:
-        """Student's t, both for the common shift of the logarithms and for how they differ."""
-        assert self.centre is not None
-        shift = self.log() - self.centre
-        apart = (shift - shift.mean()) / 0.8
-        scores = torch.cat([shift.mean()[None] / 2, apart.flatten()])
-        return 2.5 * (scores.square() / 4).log1p().sum()
-
-
-@dataclass(kw_only=True)
 class Bounded(Positive):
     """A parameter with bounds that GPyTorch leaves to the optimiser, or that its prior sets.
 
     Its "logarithm" is that of the distance from the one bound, or of the odds between two.
+
+    Attributes:
+        priors: the names of those whose support it keeps to.
     """
 
-    constraint: Interval
-    low: Tensor
-    high: Tensor
-    priors: list[str]  # the names of those whose support it keeps to
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        raw: Tensor,
+        constraint: Interval,
+        low: Tensor,
+        high: Tensor,
+        priors: list[str],
+        prior: bool,
+    ) -> None:
         """Moves a value that is not well inside the bounds there."""
+        self.constraint, self.low, self.high, self.priors = constraint, low, high, priors
+        value, finite = constraint.transform(raw.detach()), low.where(low.isfinite(), high)
+        margin = (0.1 * finite.abs().maximum(value.abs())).minimum(0.1 * (high - low))
+        margin = margin.where(margin > 0, 0.1 * (high - low).clamp_max(1))
+        value = value.where(value > low, low + margin)
+        raw.data.copy_(constraint.inverse_transform(value.where(value < high, high - margin)))
+        super().__init__(raw, prior=prior and not priors)
+
+    def centre(self) -> None:
         value = self.constraint.transform(self.raw.detach())
-        finite = self.low.where(self.low.isfinite(), self.high)
-        margin = (0.1 * finite.abs().maximum(value.abs())).minimum(0.1 * (self.high - self.low))
-        margin = margin.where(margin > 0, 0.1 * (self.high - self.low).clamp_max(1))
-        value = value.where(value > self.low, self.low + margin)
-        value = value.where(value < self.high, self.high - margin)
-        self.raw.data.copy_(self.constraint.inverse_transform(value))
-
-    def log(self) -> Tensor:
-        value = self.constraint.transform(self.raw)
         above, below = value - self.low, self.high - value
-        return (above.where(self.low.isfinite(), 1) / below.where(self.high.isfinite(), 1)).log()
+        odds = above.where(self.low.isfinite(), 1) / below.where(self.high.isfinite(), 1)
+        self.origin = host(odds.log()).ravel()
 
-    def raw_from(self, log: Tensor) -> Tensor:
+    @torch.enable_grad()
+    def _raw(self) -> tuple[Tensor, Tensor]:
+        """The raw value, and the logarithm of which it is a function."""
+        log = torch.from_numpy(self.log).view(self.raw.shape).to(self.raw).requires_grad_()
         low, high = (bound.nan_to_num(posinf=0, neginf=0) for bound in (self.low, self.high))
         least = 64 * torch.finfo(log.dtype).eps
         between = low + (high - low) * log.sigmoid().clamp(least, 1 - least)
@@ -73,7 +58,13 @@ class Bounded(Positive):
             between.where(self.high.isfinite(), low + log.exp() + least * low.abs()),
             high - (-log).exp() - least * high.abs(),
         )
-        return self.constraint.inverse_transform(value)
+        return self.constraint.inverse_transform(value), log
+
+    def write(self) -> None:
+        self.raw.data.copy_(self._raw()[0].detach())
+
+    def from_raw(self, gradient: Tensor) -> Array:
+        return host(torch.autograd.grad(*self._raw(), gradient)[0]).ravel()
 
 
 def support_of(prior: Prior, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,7 +78,7 @@ def support_of(prior: Prior, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.enable_grad()
-def bounded(model: gpytorch.Module, module: nn.Module, name: str) -> Bounded | None:
+def bounded(model: gpytorch.Module, module: nn.Module, name: str, *, prior: bool) -> Bounded | None:
     """The parameter `name` of `module`, or None if its own transform keeps it where it may be."""
     if not isinstance(module, gpytorch.Module):
         return None
@@ -101,16 +92,16 @@ def bounded(model: gpytorch.Module, module: nn.Module, name: str) -> Bounded | N
     priors: list[str] = []
     if name.removeprefix("raw_") in _SIZES and hasattr(module, f"{name}_constraint"):
         low = low.clamp_min(0)
-    for key, owner, prior, closure, _ in model.named_priors():
+    for key, owner, law, closure, _ in model.named_priors():
         if _is_prior_of(closure(owner), raw, value):
-            below, above = support_of(prior, raw)
+            below, above = support_of(law, raw)
             low, high, priors = low.maximum(below), high.minimum(above), [*priors, key]
     if (low >= high).any():
         raise ValueError(f"The prior and the constraint of {name} leave it no value.")
     kept = constraint.enforced and (low == own[0]).all() and (high == own[1]).all()
     if kept or not (low.isfinite() | high.isfinite()).all():
         return None
-    return Bounded(raw, constraint=constraint, low=low, high=high, priors=priors)
+    return Bounded(raw, constraint, low, high, priors, prior)
 
 
 def walled_log_prob(prior: Prior, value: Tensor, stiffness: float) -> Tensor:

@@ -1,7 +1,5 @@
 """`opgp.fit`."""
 
-import copy
-import warnings
 from typing import Literal
 
 import torch
@@ -16,6 +14,7 @@ from ..data.observations import NoiseSource, Observations, observations_of
 from ..data.schema import Schema
 from ..kernels import (
     Covariance,
+    OperatorKernel,
     Radial,
     Separable,
     TensorProduct,
@@ -28,17 +27,14 @@ from ..kernels.means import Mean, MeanLike, as_mean
 from ..kernels.radial.bags import looks_like_bags
 from ..kernels.stock import is_scalar
 from ..models.exact import ExactModel
-from ..models.likelihood import require_correlatable
+from ..models.likelihood import GaussianNoise, require_correlatable
 from ..models.moments import Moments
 from ..models.transforms import log_of
 from ..solvers import Solver
 from ..solvers.exact import exactly
-from .search import choose_kernel, train_given
+from .default import choose_kernel
+from .search import Comparison, only
 from .training import Training, start_mean
-
-
-class ConvergenceWarning(UserWarning):
-    """`fit` stopped at `max_steps`. Predictions are exact for hyperparameters that may be poor."""
 
 
 @guarded
@@ -133,13 +129,7 @@ def fit(
         if is_scalar(kernel, like):
             factors = [Covariance(d, complex=is_complex) for d in data.output_shape or (1,)]
             kernel = Separable(kernel, TensorProduct(*factors) if factors[1:] else factors[0])
-        kernel = as_operator_kernel(kernel).to(like)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # a kernel may draw weights when first called
-            space = kernel.output_space(like)
-        if space.d != data.d:
-            raise ValueError(f"kernel has {space.d} outputs, but the data have {data.d}.")
-        is_complex = is_complex or space.complex
+        kernel, is_complex = operator_kernel(kernel, data)
     scaling: Scaling = "each" if kernel is None else kernel.output_scaling
     moments = Moments.of(modelled, scaling if mean is None else "each")
     if scaling == "each" and (unseen := moments.counts == 0).any():
@@ -171,22 +161,17 @@ def fit(
             bar.update,
             data if transform and data.has_known_noise else None,
         )
-        trained = choose_kernel(training) if kernel is None else train_given(training, kernel)
-    if not trained.search.converged:
-        warnings.warn(
-            f"fit did not converge in max_steps={max_steps}; raise it, or continue with "
-            "fit(x, y, kernel=model.kernel).",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
+        found = Comparison(training)
+        choose_kernel(found) if kernel is None else only(kernel, found)
+        trained, search = found.finish()
+    search.warn()
 
-    data = copy.copy(data)
-    data.sources = trained.data.sources
+    data = data.replace(sources=trained.noisy(data).sources[: len(data.sources)])
     model = ExactModel(
         data,
         trained.kernel,
         mean=trained.mean,
-        likelihood=trained.likelihood,
+        likelihood=GaussianNoise(trained.noise),
         transform=transform,
         solver=training.solver,
         levels=training.levels,
@@ -195,5 +180,16 @@ def fit(
         with torch.no_grad():  # interpolation was asked for
             exactly(model.process.conditioning(), "Interpolation").require_range()
     model.schema, model.index = schema, index
-    model.mark_fitted(trained.search, [source.module for source in given.sources])
+    model.mark_fitted(search, [source.module for source in given.sources])
     return model
+
+
+def operator_kernel(kernel: Kernel, data: Observations) -> tuple[OperatorKernel, bool]:
+    """It on the data's device, checked against them; and whether the model is complex."""
+    result = as_operator_kernel(kernel).to(data.x)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # a kernel may draw weights when first called
+        space = result.output_space(data.x)
+    if space.d != data.d:
+        raise ValueError(f"kernel has {space.d} outputs, but the data have {data.d}.")
+    return result, data.dtype.is_complex or space.complex

@@ -1,18 +1,20 @@
-"""Maximising the marginal likelihood."""
+"""Maximising the marginal likelihood, by Newton steps that L-BFGS corrects."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
 from ..solvers import NotConverged, NotPositiveDefinite
-from .charts import Coordinates
-from .parameters import Parameters
+from .blocks import Array
+from .objective import Objective
 
 _WINDOW = 3  # iterations over which progress is judged
+_FAR = 0.35  # of its reach: after such a step, fresh information knows better than the steps before
 
 
 class Outcome(NamedTuple):
@@ -25,110 +27,106 @@ class Outcome(NamedTuple):
         return self._replace(steps=earlier.steps + self.steps)
 
 
-def optimise(
-    parameters: Parameters, tolerance: float, max_steps: int, on_step: Callable[[], object]
-) -> Outcome:
-    """L-BFGS-B in rounds, each in charts fitted to where the last one ended.
+def optimise(objective: Objective, max_steps: int, on_step: Callable[[], object]) -> Outcome:
+    """Searches in rounds, each in coordinates about the point where the last one ended.
 
-    It has converged when three iterations gain less than `tolerance`, in nats.
+    It has converged when neither the last steps nor the next gain the parameters' `tolerance`.
     """
-    if not parameters.raw:
+    if not objective.blocks:
         with torch.no_grad():
-            return Outcome(parameters.model.log_prob().item(), 0, True)
-    steps, length = 0, 12
-    with _scipy_threads().limit(limits=1):
-        while True:
-            search = _Round(parameters, tolerance, on_step)
-            converged = search.run(length, max_steps - steps)
-            steps, length = steps + search.steps, 2 * length
-            if converged or steps >= max_steps:
-                return Outcome(search.evidence, steps, converged)
+            return Outcome(objective.candidate.log_prob().item(), 0, True)
+    search, length = _Search(objective, max_steps, on_step), 8
+    with _numpy_threads().limit(limits=1), np.errstate(all="ignore"):
+        while not (converged := search.run(length)) and search.steps < max_steps:
+            length *= 2
+    return Outcome(search.evidence, search.steps, converged)
 
 
 @cache
-def _scipy_threads() -> ThreadpoolController:
-    """SciPy's BLAS threads, which would spin on the cores that torch needs."""
-    import scipy.optimize  # noqa: F401 (it loads that BLAS, and is too slow for `import opgp`)
-
+def _numpy_threads() -> ThreadpoolController:
+    """NumPy's BLAS threads, which would spin on the cores that torch needs."""
     return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
-class _OutOfSteps(Exception):
-    pass
+class _Search:
+    def __init__(self, objective: Objective, max_steps: int, on_step: Callable[[], object]) -> None:
+        self.objective, self.max_steps, self.on_step = objective, max_steps, on_step
+        self.tolerance, self.steps = objective.candidate.tolerance, 0
 
-
-class _Round:
-    def __init__(
-        self, parameters: Parameters, tolerance: float, on_step: Callable[[], object]
-    ) -> None:
-        self.parameters, self.tolerance, self.on_step = parameters, tolerance, on_step
-        self.coordinates = Coordinates(parameters)
-        self.limit = self.coordinates.limit.double().cpu().numpy()
-        self.best, self.best_at, self.evidence = np.inf, np.zeros_like(self.limit), -np.inf
-        self.history: list[float] = []
-        self.steps = 0
-
-    def run(self, length: int, budget: int) -> bool:
-        """About `length` steps, and never more than `budget`. Returns whether it converged."""
-        from scipy.optimize import Bounds, minimize
-
-        try:
-            result = minimize(
-                self._objective,
-                self.best_at,
-                args=(budget,),
-                jac=True,
-                method="L-BFGS-B",
-                bounds=Bounds(-self.limit, self.limit),
-                callback=self._stop_if_flat,
-                options={"maxfun": length, "maxcor": 30, "maxls": 10, "ftol": 0, "gtol": 1e-5},
-            )
-        except _OutOfSteps:
-            return False
-        finally:
-            self._place(torch.from_numpy(self.best_at))
-        inside = bool((np.abs(self.best_at) < 0.999 * self.limit).all())
-        stuck = result.status != 1 and self.history[0] - self.best < self.tolerance
-        return stuck or (inside and (self._is_flat() or result.status == 0))
-
-    def _is_flat(self) -> bool:
-        history = self.history
-        return len(history) > _WINDOW and history[-1 - _WINDOW] - history[-1] < self.tolerance
-
-    def _stop_if_flat(self, intermediate_result: Any) -> None:
-        self.history.append(intermediate_result.fun)
-        if self._is_flat():
-            raise StopIteration
-
-    def _place(self, u: torch.Tensor) -> list[torch.Tensor]:
-        values = self.coordinates(u.to(self.coordinates.limit))
-        for raw, value in zip(self.parameters.raw, values, strict=True):
-            raw.data.copy_(value.detach())
-        return values
-
-    @torch.enable_grad()
-    def _objective(self, at: np.ndarray, budget: int) -> tuple[float, np.ndarray]:
-        if self.steps >= budget:
-            raise _OutOfSteps
+    def _value(self, u: Array) -> float:
         self.steps += 1
         self.on_step()
-        u = torch.tensor(at, requires_grad=True, device="cpu")
-        values = self._place(u)
-        try:
-            evidence = self.parameters.model.log_prob()
-            loss = -evidence - self.parameters.log_prior()
-            pulls = torch.autograd.grad(loss, self.parameters.raw, materialize_grads=True)
-            (gradient,) = torch.autograd.grad(values, u, pulls)
-            if not (loss.isfinite() and gradient.isfinite().all()):
-                raise NotPositiveDefinite(
-                    "The density or its gradient is not finite; check the kernel."
-                )
-        except (NotPositiveDefinite, NotConverged):
-            if not self.history:
-                raise
-            return self.history[0] + 1e3, np.zeros_like(at)  # the line search steps back
-        if loss.item() < self.best:
-            self.best, self.best_at, self.evidence = loss.item(), at.copy(), evidence.item()
-        if not self.history:
-            self.history.append(self.best)
-        return loss.item(), gradient.numpy()
+        return self.objective.value(u)
+
+    def run(self, length: int) -> bool:
+        """At most `length` iterations. Returns whether it converged."""
+        objective = self.objective
+        self.u = objective.centre()
+        self.loss, self.gradient = self._value(self.u), objective.gradient()
+        self.evidence, follows = objective.evidence, objective.density.follows
+        if not np.isfinite(self.loss + self.gradient.sum()):
+            raise NotPositiveDefinite(
+                "The density or its gradient is not finite; check the kernel."
+            )
+        pairs: deque[tuple[Array, Array]] = deque(maxlen=30)
+        losses, converged = [self.loss], False
+        for _ in range(length):
+            newton = objective.newton(self.gradient)
+            direction = -_corrected(newton, pairs, self.gradient, rescale=not follows)
+            expected = -self.gradient @ direction / 2
+            flat = len(losses) > _WINDOW and losses[-1 - _WINDOW] - self.loss < self.tolerance
+            if converged := expected < self.tolerance * (1 if follows or flat else 0.03):
+                break
+            before, slope = self.u, self.gradient
+            if not (size := self._advance(direction)):
+                converged = self.steps < self.max_steps and losses[0] - self.loss < self.tolerance
+                break
+            step, change = self.u - before, self.gradient - slope
+            # Powell's damping keeps the curvature positive, and lengthens short steps.
+            modelled, found = -size * slope @ step, change @ step
+            if found < 0.2 * modelled:
+                share = 0.8 * modelled / (modelled - found)
+                change = share * change - (1 - share) * size * slope
+            pairs.append((step, change))
+            if follows and abs(step / objective.reach).max() > _FAR:
+                pairs.clear()
+            losses.append(self.loss)
+        objective.move(self.u)
+        objective.density.write()
+        return converged
+
+    def _advance(self, direction: Array) -> float:
+        """Goes along it as far as lowers the loss enough. Returns the fraction taken, or 0."""
+        objective, slope = self.objective, self.gradient @ direction
+        size = min(1, 2 / abs(direction / objective.reach).max())
+        while self.steps < self.max_steps and -size * slope > 1e-3 * self.tolerance:
+            try:
+                loss = self._value(self.u + size * direction)
+                if loss < self.loss + 1e-4 * size * slope:
+                    gradient = objective.gradient()
+                    if np.isfinite(gradient.sum()):
+                        self.u, self.loss, self.gradient = self.u + size * direction, loss, gradient
+                        self.evidence = objective.evidence
+                        return size
+            except (NotPositiveDefinite, NotConverged, np.linalg.LinAlgError):
+                loss = np.inf
+            best = -slope * size / (2 * (loss - self.loss - slope * size))  # of the parabola
+            size *= min(best, 0.5) if best > 0.1 else 0.1
+        return 0.0
+
+
+def _corrected(
+    newton: Callable[[Array], Array], pairs: deque[tuple[Array, Array]], v: Array, rescale: bool
+) -> Array:
+    """L-BFGS's two loops: `newton`, made to agree with these steps and changes of the gradient."""
+    shares = []
+    for step, change in reversed(pairs):
+        shares.append(step @ v / (step @ change))
+        v = v - shares[-1] * change
+    v = newton(v)
+    if rescale and pairs:
+        step, change = pairs[-1]
+        v *= step @ change / (change @ newton(change))
+    for (step, change), share in zip(pairs, reversed(shares), strict=True):
+        v += (share - change @ v / (step @ change)) * step
+    return v

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
 
@@ -13,26 +12,26 @@ from gpytorch.means import ConstantMean, MultitaskMean
 from torch import Tensor
 
 from .._utils.arrays import spread
-from .._utils.devices import fixed_order
 from ..data.observations import NoiseSource, Observations
 from ..kernels import Coupling, Covariance, OperatorKernel, Warped
 from ..kernels.means import Mean
 from ..kernels.scalar import active, distances
 from ..kernels.start import assign, has_open_lengthscale, is_untouched, start_periods
-from ..models.exact import ExactModel
-from ..models.likelihood import GaussianNoise, noise_for
+from ..models.likelihood import noise_for
 from ..models.moments import Moments
 from ..models.transforms import MAX_ROUNDS, fitted_levels, have_settled, log_of
 from ..process.process import GaussianProcess
-from ..solvers import Inducing, NotPositiveDefinite, Solver
+from ..solvers import Automatic, Inducing, NotPositiveDefinite, Solver
 from ..solvers.choice import as_solver
-from .bounds import Positive
+from ..solvers.problem import Problem
+from .blocks import Array, Block, LearnedCovariance, host
+from .candidate import Candidate, Parts
+from .objective import Objective
 from .optimise import Outcome, optimise
-from .parameters import Parameters
+from .subsets import FEW, affordable_rows
 
 _SCAN_FLOPS = 1e8
 _MANY = 3000  # rows
-_EXACT_VALUES = 3000  # at most, in the subset that starts an approximate fit
 
 
 @dataclass
@@ -43,21 +42,19 @@ class Training:
     moments: Moments
     mean: Mean
     excess_noise: bool
-    complex: bool
-    solver: Solver | None
-    max_steps: int
-    on_step: Callable[[], object]
+    complex: bool = False
+    solver: Solver | None = None
+    max_steps: int = 1000
+    on_step: Callable[[], object] = bool
     unlogged: Observations | None = None  # the data as given, if their known noise was converted
     levels: Tensor | None = None
 
-    def begin(self, kernel: OperatorKernel, *, scan: bool = True) -> Parameters:
-        """A model of `kernel`, started from the data."""
-        data, moments = copy.deepcopy(self.data), self.moments
+    def begin(self, kernel: OperatorKernel, *, scan: bool = True) -> Candidate:
+        """A model of `kernel`, which is on the data's device, started from the data."""
+        data, moments = self.data, self.moments
         x = data.x[data.layout.distinct]
-        noise = None
-        if self.excess_noise:
-            noise = noise_for(kernel, data, self.complex).to(x)
-        sources = [source.module for source in data.sources]
+        noise = noise_for(kernel, data, self.complex).to(x) if self.excess_noise else None
+        sources = copy.deepcopy([source.module for source in data.sources])
         modules: list[torch.nn.Module] = [kernel, *sources]
         parts = [part for module in modules for part in module.modules()]
         unset = [part.raw_lengthscale for part in parts if has_open_lengthscale(part)]
@@ -66,34 +63,30 @@ class Training:
         kernel.eval()  # dropout or batch statistics would make the density no function
         plain = data.directions is None and not any(isinstance(part, Warped) for part in parts)
         with torch.no_grad():
-            if plain and self._may_fit(kernel.to(x), data, noise):  # this may take seconds
+            if plain and self._may_fit(kernel, data, noise):  # this may take seconds
                 residuals = data.values - self.mean.at(data.x, data.d)
-                for part in kernel.to(x).modules():
+                for part in kernel.modules():
                     start_periods(part, data.x, residuals)
                     if isinstance(part, OperatorKernel):
                         part.inspect(active(part, data.x)[0], residuals)
-            kernel = kernel.to(x).started(x, moments.covariance)
+            kernel = kernel.started(x, moments.covariance)
             for module in [noise, *sources]:
                 if isinstance(module, OperatorKernel):
                     module.started(x, 0.1 * moments.covariance)
                 elif isinstance(module, Coupling):
                     module.start(torch.diag(0.1 * moments.variances))
-        model = ExactModel(
-            data,
-            kernel,
-            mean=copy.deepcopy(self.mean),
-            likelihood=GaussianNoise(noise),
-            solver=self.solver,
+        candidate = Candidate(
+            Parts(kernel, copy.deepcopy(self.mean), noise, sources), moments.variances
         )
-        self.cost(model)  # refuses what cannot fit before any work is done
-        parameters = Parameters(model, moments.variances, moments.counts.mean().item())
-        free_noise = noise if isinstance(noise, Covariance) else None
-        if free_noise is not None:
-            free_noise.approximate(0.1 * moments.covariance)
+        self.use(candidate, None)
+        if len(x) > FEW:
+            self.cost(candidate)  # refuses what cannot fit before any work is done
+        if isinstance(noise, Covariance):
+            noise.approximate(0.1 * moments.covariance)
         if scan:
-            lengths = [p for p in parameters.positives if any(p.raw is raw for raw in unset)]
-            self._scan(parameters, lengths, free_noise)
-        return parameters
+            lengths = [b for b in candidate.blocks if any(b.raw is raw for raw in unset)]
+            self._scan(candidate, lengths, noise)
+        return candidate
 
     def _may_fit(self, kernel: OperatorKernel, data: Observations, noise: Coupling | None) -> bool:
         """Whether memory may suffice, judged before any parameter is started."""
@@ -106,106 +99,90 @@ class Training:
         return True
 
     @staticmethod
-    def cost(model: ExactModel) -> float:
+    def cost(candidate: Candidate) -> float:
         """The operations of one step."""
-        assert model.process.data is not None
-        return as_solver(model.solver).cost(model.prior.problem(model.process.data))
+        return candidate.solver.cost(candidate.problem)
 
-    def use(self, parameters: Parameters, rows: Tensor | None) -> None:
-        """Puts those rows of the data, or all, into the model. A subset is solved exactly."""
-        model = parameters.model
-        model.solver = (
-            None if rows is not None and not as_solver(self.solver).exact else self.solver
-        )
-        pairs = zip(self.data.sources, model.noise_modules, strict=True)
-        data = self.data.replace(sources=tuple(s._replace(module=m) for s, m in pairs))
-        model._set_data(data if rows is None else data.take(rows))
-        parameters.rows = self.moments.counts.mean().item() * len(model.data) / len(data)
+    def use(self, candidate: Candidate, rows: Tensor | None) -> None:
+        """Gives it those rows of the data, or all. A subset is solved exactly."""
+        parts, solver = candidate.parts, as_solver(self.solver)
+        candidate.solver = solver if rows is None or solver.exact else Automatic()
+        data = parts.noisy(self.data if rows is None else self.data.take(rows))
+        candidate.problem = Problem(parts.kernel, parts.mean, data, data.x.dtype, self.complex)
+        candidate.rows = self.moments.counts.mean().item() * len(data) / len(self.data)
 
-    def subset(self, parameters: Parameters, flops: float) -> Tensor | None:
+    def subset(self, candidate: Candidate, flops: float) -> Tensor | None:
         """Rows on which a step costs about `flops`, or None if all of them cost no more.
 
         For inducing points there are always some, as those are judged against an exact fit.
         """
-        count, rows = len(self.data.layout.distinct), None
-        if isinstance(self.solver, Inducing):
-            most = max(_EXACT_VALUES // self.data.d, 10)
-            rows = self.data.layout.rows if count <= most else _spread_and_near(self.data, most)
-            count = min(count, most)
-        self.use(parameters, rows)
-        while count > 100 and (excess := self.cost(parameters.model) / flops) > 1.5:
-            count = max(100, int(count * min(excess ** (-1 / 3), 0.8)))
-            count = (
-                min(count, _EXACT_VALUES // self.data.d)
-                if parameters.model.solver is not None and not as_solver(self.solver).exact
-                else count
-            )
-            rows = _spread_and_near(self.data, max(count, 10))
-            self.use(parameters, rows)
-        self.use(parameters, None)
-        return rows
+        self.use(candidate, None)
+        rows = affordable_rows(candidate.problem, solver := candidate.solver, flops)
+        return self.data.layout.rows if rows is None and isinstance(solver, Inducing) else rows
 
-    def run(self, parameters: Parameters, rows: Tensor | None) -> Outcome:
+    def run(self, candidate: Candidate, rows: Tensor | None) -> Outcome:
         """Trains on those rows. If they are few for the outputs, correlations stay at zero."""
-        self.use(parameters, rows)
-        crowded, tolerance = parameters.crowded(), parameters.tolerance
-        parameters.hold_correlations = bool(crowded)
-        with ExitStack() as held:
-            for coupling in crowded:
-                held.enter_context(coupling.module.uncorrelated())
-            return optimise(parameters, tolerance, self.max_steps, self.on_step)
+        self.use(candidate, rows)
+        with candidate.uncorrelated():
+            return optimise(Objective(candidate), self.max_steps, self.on_step)
 
-    def reweigh(self, parameters: Parameters, outcome: Outcome) -> Outcome:
+    def reweigh(self, candidate: Candidate, outcome: Outcome) -> Outcome:
         """Converts known noise to the log scale at the fitted levels and trains again, until those
         settle. The steps are added to those of `outcome`."""
         if self.unlogged is None:
             return outcome
         for _ in range(MAX_ROUNDS):
             earlier = self.unlogged.y if self.levels is None else self.levels
-            self.levels = fitted_levels(parameters.model.process, self.unlogged)
+            self.levels = fitted_levels(candidate.posterior, self.unlogged)
             self.data = log_of(self.unlogged, self.levels)
-            outcome = self.run(parameters, None).after(outcome)
+            outcome = self.run(candidate, None).after(outcome)
             if have_settled(self.levels, earlier):
                 break
         return outcome
 
-    def release(self, parameters: Parameters) -> Outcome:
+    def release(self, candidate: Candidate) -> Outcome:
         """Learns the correlations that `run` held, and nothing else.
 
         With about as many outputs as rows they can fit anything, so lengthscales and variances
         learned along with them would be arbitrary.
         """
-        parameters.couplings = parameters.crowded()
-        parameters.positives, parameters.free, parameters.hold_correlations = [], [], False
-        for coupling in parameters.couplings:
-            coupling.anchor = coupling.module.matrix.detach().diagonal().real
-        return optimise(parameters, parameters.tolerance, self.max_steps, self.on_step)
+        crowded = candidate.crowded()
+        for block in crowded:
+            block.anchor = host(block.module.matrix).diagonal().real
+        candidate.blocks = list(crowded)
+        return optimise(Objective(candidate), self.max_steps, self.on_step)
 
-    @torch.no_grad()
-    def _scan(
-        self, parameters: Parameters, lengths: list[Positive], noise: Covariance | None
-    ) -> None:
+    def _scan(self, candidate: Candidate, lengths: list[Block], noise: Coupling | None) -> None:
         """The best of a coarse grid of lengthscales and noise levels, to avoid poor optima."""
         if not lengths:
             return
-        self.use(parameters, self.subset(parameters, _SCAN_FLOPS))
-        logs = [length.log() for length in lengths]
-        apart = np.linspace(-0.7, 0.7, len(lengths)).tolist() if len(lengths) > 1 else [0.0]
-        finest = _finest_shift(parameters.model.data.x)
+        self.use(candidate, self.subset(candidate, _SCAN_FLOPS))
+        objective = Objective(candidate)
+        origin = objective.centre()
+        apart = np.linspace(-0.7, 0.7, len(lengths)) if len(lengths) > 1 else [0.0]
+        longer, louder = np.zeros((2, len(origin)))
+        for block, span in zip(objective.blocks, objective.spans, strict=True):
+            if block in lengths:
+                longer[span], origin[span] = 1, apart[lengths.index(block)]
+            elif isinstance(block, LearnedCovariance) and block.module is noise:
+                louder[span] = block.common / 2
 
-        def score(point: tuple[float, float]) -> float:
-            for length, log, offset in zip(lengths, logs, apart, strict=True):
-                length.raw.copy_(length.raw_from(log + point[0] + offset))
-            if noise is not None:
-                noise.approximate(point[1] * self.moments.covariance)
+        def score(u: Array) -> float:
+            objective.move(u)
             try:
-                return parameters.model.log_prob().item()
+                return objective.density.value(tracked=False)
             except NotPositiveDefinite:
-                return -torch.inf
+                return -math.inf
 
-        shifts = np.linspace(1, finest, min(2 - math.floor(finest), 16)).tolist()
-        score(max(product(shifts, (0.2, 0.01) if noise else (0.0,)), key=score))
-        self.use(parameters, None)
+        finest = _finest_shift(candidate.problem.x)
+        shifts = np.linspace(1, finest, min(2 - math.floor(finest), 16))
+        levels = np.log([2, 0.1]) if louder.any() else [0]
+        grid = (
+            origin + shift * longer + level * louder for shift, level in product(shifts, levels)
+        )
+        objective.move(max(grid, key=score))
+        objective.density.write()
+        self.use(candidate, None)
 
 
 def _finest_shift(x: Tensor) -> float:
@@ -214,23 +191,6 @@ def _finest_shift(x: Tensor) -> float:
     gaps = distances(x[:: 1 + len(x) // 200], x)
     nearest = gaps.masked_fill(gaps == 0, torch.inf).amin(1).median()
     return min(nearest.log().item(), -1.0)
-
-
-def _spread_and_near(data: Observations, count: int) -> Tensor:
-    """The rows at `count` points: half spread over the data, half in a few tight groups.
-
-    The groups show the short lengthscales that an even thinning would hide.
-    """
-    layout = data.layout
-    x = data.x[layout.distinct]
-    x = (x - x[:1]) / spread(x)
-    order = fixed_order(len(x), x.device)
-    chosen = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-    chosen[order[: count // 2]] = True
-    for centre in order[:5]:
-        distance = (x - x[centre]).square().sum(1).masked_fill(chosen, torch.inf)
-        chosen[distance.argsort(stable=True)[: count // 10]] = True
-    return layout.rows[chosen if layout.points is None else chosen[layout.points]]
 
 
 @torch.no_grad()

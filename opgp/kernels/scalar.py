@@ -4,6 +4,7 @@ import inspect
 import math
 from functools import cache, partial, reduce
 from operator import add, mul
+from types import FunctionType
 
 from gpytorch.kernels import (
     AdditiveKernel,
@@ -45,8 +46,9 @@ def _only_adds(own: type, kinds: tuple[type, ...]) -> bool:
     base = next((kind for kind in kinds if issubclass(own, kind)), None)
     return base is not None and all(
         getattr(own, name) is method
-        for name, method in inspect.getmembers(base, inspect.isfunction)
-        if name not in ("__init__", "__repr__", "extra_repr")
+        for name, method in inspect.getmembers(base)
+        if isinstance(method, FunctionType | property)
+        and name not in ("__init__", "__repr__", "extra_repr")
     )
 
 
@@ -61,9 +63,11 @@ def lower_scalar(kernel: Kernel, x1: Tensor, x2: Tensor, *, selected: bool = Fal
         return reduce(add if isinstance(kernel, AdditiveKernel) else mul, parts)
     if is_plain(kernel, ScaleKernel):  # it has taken over its child's active_dims
         base = lower_scalar(kernel.base_kernel, left, right, selected=True)
-        return base * Constant(left, right, kernel.outputscale.to(left))
+        return base * Constant(
+            left, right, kernel.outputscale.to(left), source=kernel.raw_outputscale
+        )
     if is_plain(kernel, ConstantKernel):
-        return Constant(left, right, kernel.constant.to(left)[..., 0])
+        return Constant(left, right, kernel.constant.to(left)[..., 0], source=kernel.raw_constant)
     if hasattr(kernel, "encode"):
         return Opaque(
             left, right, partial(dense_values, kernel, selected=True), type(kernel).__name__
@@ -84,7 +88,9 @@ def lower_scalar(kernel: Kernel, x1: Tensor, x2: Tensor, *, selected: bool = Fal
         )
     nu = kernel.nu if isinstance(kernel, MaternKernel) else math.inf
     root = 1.0 if nu == math.inf else math.sqrt(2 * nu)
-    return Stationary(left, right, nu, root / kernel.lengthscale.to(left))
+    return Stationary(
+        left, right, nu, root / kernel.lengthscale.to(left), source=kernel.raw_lengthscale
+    )
 
 
 def dense_values(kernel: Kernel, x1: Tensor, x2: Tensor, *, selected: bool) -> Tensor:

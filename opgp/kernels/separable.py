@@ -54,7 +54,8 @@ class Separable(OperatorKernel):
 
     def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
         unit: Any = self.coupling.term(x1.new_ones(1, 1))
-        return (SymbolicTerm(lower_scalar(self.base_kernel, x1, x2), unit),)
+        source = self.coupling if type(self.coupling) is Covariance else None
+        return (SymbolicTerm(lower_scalar(self.base_kernel, x1, x2), unit, source=source),)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         has_size = any(

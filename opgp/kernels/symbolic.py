@@ -6,8 +6,8 @@ the points that a formula holds, and maps of the outputs to its coupling.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
@@ -16,8 +16,9 @@ from torch import Tensor
 
 from .._utils.memory import AT_SCALE, require_memory
 from ..linalg.markov import MARKOV_TERMS
-from ..linalg.stationary import matern_matrix
+from ..linalg.stationary import matern_matrix, profile, steepness
 from ..linalg.terms import SeparableTerm, TensorTerm, Term, Terms, multiplied_out
+from .slopes import Slope, Stretch
 
 
 class Product(NamedTuple):
@@ -86,6 +87,19 @@ class Scalar(ABC):
             The summands, or None if the kernel is not such a sum.
         """
 
+    def differentiated(self, values: Mapping[int, Tensor]) -> tuple[Tensor, list[Slope]]:
+        """The matrix at other values of its parameters, and its derivatives, for `fit`.
+
+        A formula that does not override it is differentiated by autograd.
+
+        Args:
+            values: flat tensors, by the `id` of the raw parameter whose value each replaces.
+
+        Returns:
+            The matrix, (n, n) for `left` on both sides, and a slope for each value that it used.
+        """
+        return self.matrix, []
+
     @property
     def unknown(self) -> str | None:
         """The name of a part that has no formula, or None if every part has one."""
@@ -107,6 +121,7 @@ class Stationary(Scalar):
         right: the points of the columns, (..., m, p).
         nu: 0.5, 1.5, 2.5, or `math.inf` for the RBF.
         rates: √(2ν) / lengthscale, or 1 / lengthscale for the RBF, as (1, p) or (1, 1).
+        source: the raw parameter of that lengthscale, if the rates depend on nothing else.
 
     Raises:
         ValueError: if `nu` is any other number.
@@ -122,6 +137,7 @@ class Stationary(Scalar):
 
     nu: float
     rates: Tensor
+    source: Tensor | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.nu not in (*MARKOV_TERMS, torch.inf):
@@ -140,6 +156,18 @@ class Stationary(Scalar):
     def evaluate(self) -> Tensor:
         return matern_matrix(*self.scaled(), self.nu)
 
+    def differentiated(self, values: Mapping[int, Tensor]) -> tuple[Tensor, list[Slope]]:
+        if (lengths := values.get(id(self.source))) is None or self.left.requires_grad:
+            return self.matrix, []
+        points = self._centred / lengths
+        matrix, slope = profile(points, points, self.nu)
+        size, shared = steepness(self.nu), len(lengths) < points.shape[1]
+        return matrix, [Stretch(id(self.source), slope, points, size, shared)]
+
+    @cached_property
+    def _centred(self) -> Tensor:
+        return (self.left - self.left[:1]) * (1 if self.nu == torch.inf else (2 * self.nu) ** 0.5)
+
     def products(self) -> list[Product]:
         return [Product(1.0, (self,))]
 
@@ -152,6 +180,7 @@ class Constant(Scalar):
         left: the points of the rows, (..., n, p).
         right: the points of the columns, (..., m, p).
         value: a tensor with no axes, or with the batch axes.
+        source: the raw parameter of that value, if it depends on nothing else.
 
     Examples:
         >>> import torch
@@ -162,6 +191,11 @@ class Constant(Scalar):
     """
 
     value: Tensor
+    source: Tensor | None = field(default=None, kw_only=True)
+
+    def differentiated(self, values: Mapping[int, Tensor]) -> tuple[Tensor, list[Slope]]:
+        matrix = values.get(id(self.source), self.value).expand(len(self.left), len(self.left))
+        return matrix, [Slope(id(self.source), matrix)] * (id(self.source) in values)
 
     def evaluate(self) -> Tensor:
         batch = torch.broadcast_shapes(self.left.shape[:-2], self.right.shape[:-2])
@@ -221,6 +255,10 @@ class _Added(Scalar):
     def evaluate(self) -> Tensor:
         return self.first.evaluate() + self.second.evaluate()
 
+    def differentiated(self, values: Mapping[int, Tensor]) -> tuple[Tensor, list[Slope]]:
+        (a, of_a), (b, of_b) = self.first.differentiated(values), self.second.differentiated(values)
+        return a + b, of_a + of_b
+
     def products(self) -> list[Product] | None:
         first, second = self.first.products(), self.second.products()
         return first and second and first + second
@@ -232,6 +270,10 @@ class _Multiplied(_Added):
         if isinstance(self.second, Constant):
             return self.first.evaluate() * self.second.value[..., None, None]
         return self.first.evaluate() * self.second.evaluate()
+
+    def differentiated(self, values: Mapping[int, Tensor]) -> tuple[Tensor, list[Slope]]:
+        (a, of_a), (b, of_b) = self.first.differentiated(values), self.second.differentiated(values)
+        return a * b, [slope.times(b) for slope in of_a] + [slope.times(a) for slope in of_b]
 
     def products(self) -> list[Product] | None:
         first, second = self.first.products() or [], self.second.products() or []
@@ -247,6 +289,7 @@ class SymbolicTerm:
     Attributes:
         unit: the term at one pair of points where the scalar is 1, which holds B.
         scalar: the formula of the scalar part.
+        source: the coupling whose matrix B is, if B is just that.
 
     Examples:
         >>> import torch
@@ -259,6 +302,7 @@ class SymbolicTerm:
 
     scalar: Scalar
     unit: SeparableTerm | TensorTerm
+    source: torch.nn.Module | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, scalar: Scalar, coupling: Tensor) -> "SymbolicTerm":
@@ -293,7 +337,7 @@ class SymbolicTerm:
         Returns:
             A term with the same formula.
         """
-        return replace(self, unit=self.unit.scale(factor))  # type: ignore[arg-type]
+        return SymbolicTerm(self.scalar, self.unit.scale(factor))  # type: ignore[arg-type]
 
     def congruence(self, left: Tensor | None, right: Tensor | None) -> "SymbolicTerm":
         """Maps the outputs, so that B becomes left · B · right*.
@@ -305,7 +349,7 @@ class SymbolicTerm:
         Returns:
             A term with the same formula, of shape (n, d', m, e').
         """
-        return replace(self, unit=self.unit.congruence(left, right))  # type: ignore[arg-type]
+        return SymbolicTerm(self.scalar, self.unit.congruence(left, right))  # type: ignore[arg-type]
 
     def evaluated(self) -> Term:
         """Evaluates the formula.

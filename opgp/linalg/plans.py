@@ -16,7 +16,7 @@ import torch
 from .._utils.memory import AT_SCALE, fits, require_memory
 from .banded import KernelBand, band_width
 from .decoupled import KernelEigen, OutputBasis, OutputCholesky, decoupling_basis
-from .dense import DenseCholesky
+from .dense import DenseCholesky, GridCholesky
 from .downdates import EigenGaps, Gaps, LowRankUpdate
 from .factorization import Factorization, NoiseAlone
 from .independent import IndependentOutputs, have_diagonal_couplings, is_diagonal
@@ -37,6 +37,7 @@ from .tensor import TensorEigen
 from .terms import FactoredTerm, common_dtype
 
 _CALL = 1e6  # a torch call on small tensors
+_SMALL_GRID = 1500  # values, gaps included
 
 
 class Step(Enum):
@@ -109,8 +110,8 @@ def _obstacle(system: System) -> str | None:
     return None
 
 
-def plans(system: System) -> Iterator[Plan]:
-    """Every exact way to factor the system."""
+def plans(system: System, *, every: bool = True) -> Iterator[Plan]:
+    """Every exact way to factor the system, or without `every` those that could be cheapest."""
     size, weight = system.size, _weight(system.dtype)
     if system.is_markov:
         yield from _state_space_plans(system)
@@ -121,9 +122,16 @@ def plans(system: System) -> Iterator[Plan]:
         numbers = 4 * sum(side**2 for side in sides) + 6 * size
         yield Plan((Step.TENSOR,), flops, numbers, partial(TensorEigen, system))
         return
-    flops = weight * (1.1 * size**3 + (400 + 400 * len(system.terms)) * size**2) + 100 * _CALL
-    yield Plan((Step.DENSE,), flops, 3 * size**2, partial(DenseCholesky, system))
     (n, d), plain = system.shape, system.points is None and system.directions is None
+    count = len(system.terms)
+    if plain and count == len(system.separable_terms) and n * d <= min(_SMALL_GRID, 2 * size):
+        flops = weight * (1.1 * size**3 + (400 + 10 * count) * (n * d) ** 2) + 5 * _CALL
+        yield Plan((Step.DENSE,), flops, 5 * (n * d) ** 2, partial(GridCholesky, system))
+        if not every and flops < 15 * _CALL * min(d, 2):  # the calls of any other cost more
+            return
+    else:
+        flops = weight * (1.1 * size**3 + (400 + 400 * count) * size**2) + 100 * _CALL
+        yield Plan((Step.DENSE,), flops, 3 * size**2, partial(DenseCholesky, system))
     if plain and d > 1 and have_diagonal_couplings(system.terms) and is_diagonal(system.noise):
         d = d if system.observed is None else int(system.observed.any(0).sum())
         flops = d * weight * (2 * n**3 + (1000 + 200 * len(system.terms)) * n**2) + 30 * _CALL
@@ -247,7 +255,7 @@ def _collapsed_plans(system: System) -> Iterator[Plan]:
 
 def cheapest(system: System) -> float:
     """The least cost of any plan."""
-    return min(plan.flops for plan in plans(system))
+    return min(plan.flops for plan in plans(system, every=False))
 
 
 def choose(system: System, solver: Request | None = None) -> tuple[Plan, str]:
@@ -257,7 +265,7 @@ def choose(system: System, solver: Request | None = None) -> tuple[Plan, str]:
         MemoryError: if none fits.
         ValueError: if `solver` does not apply.
     """
-    options = sorted(plans(system), key=lambda plan: plan.flops)
+    options = sorted(plans(system, every=solver is not None), key=lambda plan: plan.flops)
     alone = len(options) == 1
     structure = _obstacle(system) or "the couplings neither commute nor have low rank"
     if solver is not None:
@@ -288,7 +296,8 @@ def choose(system: System, solver: Request | None = None) -> tuple[Plan, str]:
     if solver is not None:
         return plan, f"solver={solver} was asked for"
     if alone:
-        return plan, structure
+        small = plan.steps == (Step.DENSE,) and plan.flops < 30 * _CALL
+        return plan, f"there are only {system.size} values" if small else structure
     rival = next(other for other in options if other is not plan)
     return plan, (
         f"it costs {plan.flops:.1e} operations a step, against {rival.flops:.1e} for {rival}"

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 
 from .._utils.modules import first_order
+from .matrices import on_points
 
 
 def matern_matrix(a: Tensor, b: Tensor, nu: float) -> Tensor:
     """The profile of smoothness ν at the distances |a_i - b_j|. ν = ∞ is the RBF."""
-    return _Stationary.apply(a, b, nu)
+    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+        return _Stationary.apply(a, b, nu)
+    return profile(a, b, nu, sloped=False)[0]
 
 
 def distances(a: Tensor, b: Tensor) -> Tensor:
@@ -57,27 +60,51 @@ class _SquaredDistances(torch.autograd.Function):
         return -2 * _pull(upstream, a, b), -2 * _pull(upstream.mT, b, a)
 
 
+def profile(a: Tensor, b: Tensor, nu: float, sloped: bool = True) -> tuple[Tensor, Tensor]:
+    """k(r) at r = |a_i - b_j| and, if `sloped`, -k'(r) / r over `steepness`. No gradient."""
+    # Past this distance k is far below rounding; subnormal values would slow later products.
+    far = -2.5 * math.log(torch.finfo(a.dtype).eps)
+    r = distances(a, b).clamp_max_(math.sqrt(2 * far) if nu == math.inf else far)
+    if nu == math.inf:
+        slope = value = r.square_().mul_(-0.5).exp_()
+    else:
+        slope = value = r.neg().exp_()
+    if nu == 0.5 and sloped:
+        # Points this close count as equal: 1/r would magnify the rounding in `_pull`.
+        slope = torch.div(value, torch.threshold_(r, 1e-9, math.inf), out=r)
+    elif nu == 1.5:
+        value = torch.addcmul(slope, slope, r, out=r)
+    elif nu == 2.5:
+        linear = slope * r
+        value = torch.addcmul(slope.add_(linear), linear, r, value=1 / 3, out=r)
+    return value, slope
+
+
+def steepness(nu: float) -> float:
+    return 1 / 3 if nu == 2.5 else 1.0
+
+
+def weighted_squares(weights: Tensor, a: Tensor) -> Tensor:
+    """Σ_ij weights_ij (a_i - a_j)² for each column of a. The weights are symmetric, and change."""
+    return -2 * (a * _pull(weights.fill_diagonal_(0), a, a)).sum(0)
+
+
+def times_squares(weights: Tensor, a: Tensor, values: Tensor) -> Tensor:
+    """Σ_j weights_ij (a_i - a_j)² values_j, as (n, d, p) for values (n, d) and a (n, p)."""
+    a, p = a[:, None], a.shape[1]
+    once = a * values[..., None]
+    sums = on_points(weights, torch.cat([values[..., None], once, once * a], -1))
+    plain, once, twice = sums.split([1, p, p], -1)
+    return twice.addcmul((a * plain).sub_(once, alpha=2), a)
+
+
 class _Stationary(torch.autograd.Function):
     """k(r) at r = |a_i - b_j|. With w = -k'(r)/r, the gradient in a_i is Σ_j w_ij (b_j - a_i)."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, nu: float) -> Tensor:
-        # Past this distance k is far below rounding; subnormal values would slow later products.
-        far = -2.5 * math.log(torch.finfo(a.dtype).eps)
-        r = distances(a, b).clamp_max_(math.sqrt(2 * far) if nu == math.inf else far)
-        ctx.factor, ctx.square = 1 / 3 if nu == 2.5 else 1.0, a is b
-        if nu == math.inf:
-            slope = value = r.square_().mul_(-0.5).exp_()
-        else:
-            slope = value = r.neg().exp_()
-        if nu == 0.5 and any(ctx.needs_input_grad):
-            # Points this close count as equal: 1/r would magnify the rounding in `_pull`.
-            slope = torch.div(value, torch.threshold_(r, 1e-9, math.inf), out=r)
-        elif nu == 1.5:
-            value = torch.addcmul(slope, slope, r, out=r)
-        elif nu == 2.5:
-            linear = slope * r
-            value = torch.addcmul(slope.add_(linear), linear, r, value=1 / 3, out=r)
+        ctx.factor, ctx.square = steepness(nu), a is b
+        value, slope = profile(a, b, nu, any(ctx.needs_input_grad))
         ctx.save_for_backward(a, b, slope)
         return value
 

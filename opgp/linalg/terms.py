@@ -21,6 +21,7 @@ from .matrices import (
     on_points,
     real_form,
     semidefinite_root,
+    sum_rows,
 )
 
 Noise = Callable[..., Tensor]
@@ -105,6 +106,14 @@ class Term(ABC):
     def entries(self, rows: Entries, columns: Entries) -> Tensor:
         """The matrix of covariances between two lists of entries. No batch."""
 
+    @torch.enable_grad()
+    def entries_gradient(self, rows: Entries, columns: Entries, weights: Tensor) -> list[Tensor]:
+        """The gradient of Re <weights, entries> in each tensor."""
+        term = self.map(lambda tensor: tensor.detach().requires_grad_())
+        values = term.entries(rows, columns)
+        pull = weights if values.is_complex() else weights.real
+        return list(torch.autograd.grad(values, term.tensors, pull))
+
     @abstractmethod
     def outer_gradient(self, left: Tensor, right: Tensor) -> tuple[Tensor, ...]:
         """The gradient of Re <left, term @ right> in each tensor. No batch."""
@@ -158,10 +167,20 @@ class SeparableTerm(Term):
             return (first,)
         return first, SeparableTerm(self.kernel.imag, real_form(1j * self.coupling))
 
-    def entries(self, rows: Entries, columns: Entries) -> Tensor:
-        couplings = mm(mm(rows.vectors, self.coupling), columns.vectors.mH)
+    def _factors(self, rows: Entries, columns: Entries) -> tuple[Tensor, Tensor]:
         kernel = self.kernel.index_select(0, rows.points)
-        return kernel.gather(1, columns.points.expand(len(kernel), -1)) * couplings
+        couplings = mm(mm(rows.vectors, self.coupling), columns.vectors.mH)
+        return kernel.gather(1, columns.points.expand(len(kernel), -1)), couplings
+
+    def entries(self, rows: Entries, columns: Entries) -> Tensor:
+        return torch.mul(*self._factors(rows, columns))
+
+    def entries_gradient(self, rows: Entries, columns: Entries, weights: Tensor) -> list[Tensor]:
+        of_couplings, of_kernel = (weights * part.conj() for part in self._factors(rows, columns))
+        by_point = of_kernel.new_zeros(len(weights), self.kernel.shape[1])
+        by_point.scatter_add_(1, columns.points.expand(len(weights), -1), of_kernel)
+        coupling = mm(mm(rows.vectors.mH, of_couplings), columns.vectors)
+        return [sum_rows(by_point, rows.points, len(self.kernel)), coupling]
 
     def outer_gradient(self, left: Tensor, right: Tensor) -> tuple[Tensor, ...]:
         mixed, smoothed = on_outputs(self.coupling, right), on_points(self.kernel, right)

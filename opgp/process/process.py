@@ -466,11 +466,3 @@ def _rows(value: ArrayLike, batch: tuple[int, ...], name: str, axes: int) -> Ten
             f"{name} must start with the axes {batch} of x, not {tuple(values.shape)}."
         )
     return values.flatten(end_dim=len(batch) - 1)
-
-
-def _equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    return len(first) == len(second) and all(
-        (a.dtype, a.device, a.shape) == (b.dtype, b.device, b.shape)
-        and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
-        for a, b in zip(first, second, strict=True)
-    )

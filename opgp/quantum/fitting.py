@@ -1,7 +1,7 @@
 """`fit_states`."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from gpytorch.kernels import ConstantKernel, Kernel, MaternKernel, RBFKernel, ScaleKernel
@@ -9,14 +9,21 @@ from torch import Tensor
 
 from .._utils.arrays import spread
 from .._utils.devices import on_host
+from .._utils.guards import guarded
 from .._utils.memory import require_memory
+from .._utils.modules import independent_copy
 from ..data.observations import Observations
-from ..fitting import Search, Trial, fit
+from ..fitting.candidate import Candidate
+from ..fitting.fit import operator_kernel
+from ..fitting.search import Comparison, Search, only
+from ..fitting.training import Training
 from ..kernels import Fading, Grouped, Lines, Separable
+from ..kernels.means import Mean
 from ..kernels.periodogram import sinusoids
 from ..kernels.stock import is_scalar
 from ..models.exact import ExactModel
 from ..models.likelihood import GaussianNoise
+from ..models.moments import Moments
 from .measurements import Measurements
 from .model import Simulator, StateModel, simulated
 from .readings import Pooled, Readings
@@ -31,6 +38,7 @@ EXACT_VALUES = 1000
 MAX_LINES = 6
 
 
+@guarded
 @torch.inference_mode(False)
 @on_host()
 def fit_states(
@@ -78,20 +86,19 @@ def fit_states(
     p = problem.s.shape[1]
     first = problem.train(_smooth(2.5, p) if kernel is None else kernel)
     problem.reweigh(first)
+    found = problem.comparison(first)
     name = "Matérn-5/2" if kernel is None else type(kernel).__name__
-    fitted = {name: _Candidate.of(problem.again(first))}
+    found.attempt(name, found.training.begin(independent_copy(first.parts.kernel)))
     if kernel is None:
-        _search(problem, fitted)
-    chosen = _best(fitted)
-    problem.reweigh(fitted[chosen].model)
-    model = problem.finish(fitted[chosen].model)
-    trials = tuple(Trial(name, c.score, c.model.search.steps) for name, c in fitted.items())
-    search = Search(trials, chosen, len(problem.s), problem.steps, model.search.converged)
+        _search(problem, found, first)
+    _, search = found.finish()
+    problem.reweigh(best := found[search.chosen].candidate)
+    model = problem.finish(best, search)
     pooled = problem.pooled
     return StateModel(
         data.space,
         model,
-        search,
+        model.search,
         simulator=mean,
         dispersion=problem.dispersion,
         scatter=pooled.scatter,
@@ -111,6 +118,7 @@ class _Problem:
     centres: Tensor
     excess_noise: bool
     steps: int = 0
+    converged: bool = True
 
     @classmethod
     def of(cls, data: Measurements, mean: Simulator | None, excess_noise: bool) -> "_Problem":
@@ -136,9 +144,10 @@ class _Problem:
         noise = self.readings.noise(self.point, mean, variance)
         self.pooled: Pooled = self.readings.pool(self.point, noise, self.centres)
 
-    def reweigh(self, model: ExactModel) -> None:
+    @torch.no_grad()
+    def reweigh(self, fitted: Candidate) -> None:
         if self.readings.shots.any():
-            law = model.predict(self.s, noisy=True)
+            law = fitted.posterior.predict(self.s, noisy=True)
             self._pool(self.centres + law.mean, law.variance)
 
     @property
@@ -157,69 +166,52 @@ class _Problem:
             coupling.variances = variance
         return coupling
 
-    def train(
-        self, kernel: Kernel, like: ExactModel | None = None, exact: bool = False
-    ) -> ExactModel:
-        """The coupling and the drift start as those of `like`."""
-        if is_scalar(kernel, self.s):
-            size = self.pooled.values.square().nanmean().clamp_min(1e-6).item()
-            kernel = Separable(
-                kernel, self._by_weight(size) if like is None else like.kernel.coupling
-            )
+    def comparison(self, like: Candidate | None, exact: bool = False) -> Comparison:
+        """On the readings as they are now pooled. The drift starts as that of `like`."""
         drift: Any = None
         if self.excess_noise:
             typical = self.pooled.variances[self.pooled.values.isfinite()].median().item()
-            drift = (
-                self._by_weight(max(typical / 10, 1e-8)) if like is None else like.noise_modules[0]
-            )
-        model = fit(self._observations(drift, exact), kernel=kernel, mean=0.0, excess_noise=False)
-        self.steps += model.search.steps
-        return model
+            drift = like.parts.sources[0] if like else self._by_weight(max(typical / 10, 1e-8))
+        data, zero = self._observations(drift, exact), Mean(0.0)
+        return Comparison(Training(data, Moments.of(data, mean=zero), zero, excess_noise=False))
 
-    def again(self, model: ExactModel) -> ExactModel:
-        return self.train(model.kernel, model) if self.readings.shots.any() else model
+    def train(
+        self, kernel: Kernel, like: Candidate | None = None, exact: bool = False
+    ) -> Candidate:
+        kernel, found = independent_copy(kernel), self.comparison(like, exact)
+        if is_scalar(kernel, self.s):
+            size = self.pooled.values.square().nanmean().clamp_min(1e-6).item()
+            kernel = Separable(kernel, self._by_weight(size))
+        only(operator_kernel(kernel, found.training.data)[0], found)
+        _, search = found.finish()
+        self.steps += search.steps
+        self.converged = search.converged
+        return found[search.chosen].candidate
 
-    def finish(self, model: ExactModel) -> ExactModel:
+    def finish(self, fitted: Candidate, search: Search) -> ExactModel:
         """The model conditioned on the exact observations.
 
         What was measured says nothing of the size of what was not, so that gets the variance of a
         value that is uniform on [-1, 1].
         """
-        unmeasured = self.pooled.unmeasured_directions
-        is_small = self.pooled.values.isfinite().sum() <= EXACT_VALUES
-        if is_small:
-            model = self.train(model.kernel, model, exact=True)
-            if not len(unmeasured):
-                return model
-        kernel = model.kernel
+        unmeasured, self.converged = self.pooled.unmeasured_directions, search.converged
+        if self.pooled.values.isfinite().sum() <= EXACT_VALUES:
+            fitted = self.train(fitted.parts.kernel, fitted, exact=True)
+        kernel = fitted.parts.kernel
         if len(unmeasured):
             unknown = MaternKernel(2.5, ard_num_dims=self.s.shape[1]).double().requires_grad_(False)
             unknown.lengthscale = spread(self.s) / 4
             kernel = kernel + Separable(unknown, unmeasured.T @ unmeasured / 3)
-        data = self._observations(next(iter(model.noise_modules), None), True)
-        result = ExactModel(data, kernel, likelihood=GaussianNoise(None))
-        result.mark_fitted(model.search, [])
-        if not is_small:  # no training step has shown yet that the exact model can be factored
-            with torch.no_grad():
-                result.process.conditioning()
-        return result
-
-
-class _Candidate(NamedTuple):
-    """A trained model, and its log evidence less one for each parameter of its kernel."""
-
-    model: ExactModel
-    score: float
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, model: ExactModel) -> "_Candidate":
-        parameters = sum(raw.numel() for raw in model.kernel.parameters())
-        return cls(model, model.log_prob().item() - parameters)
-
-
-def _best(fitted: dict[str, _Candidate]) -> str:
-    return max(fitted, key=lambda name: fitted[name].score)
+        data = self._observations(next(iter(fitted.parts.sources), None), True)
+        model = ExactModel(data, kernel, likelihood=GaussianNoise(None))
+        steps = search.steps + self.steps
+        model.mark_fitted(
+            replace(search, rows=len(self.s), steps=steps, converged=self.converged), []
+        )
+        model.search.warn()
+        with torch.no_grad():  # perhaps no training step has shown yet that it can be factored
+            model.process.conditioning()
+        return model
 
 
 def _smooth(nu: float | None, p: int, lengthscale: Tensor | None = None) -> Kernel:
@@ -241,18 +233,18 @@ def _spectral(s: Tensor, lines: Lines) -> Kernel:
     return lines * phase * Fading(s.amin(0), s.amax(0)) + background
 
 
-def _search(problem: _Problem, fitted: dict[str, _Candidate]) -> None:
+def _search(problem: _Problem, found: Comparison, first: Candidate) -> None:
     """Adds other smoothnesses, and then spectral lines for as long as they raise the score."""
-    s, p, first = problem.s, problem.s.shape[1], fitted["Matérn-5/2"].model
+    s, p = problem.s, problem.s.shape[1]
 
-    def attempt(name: str, kernel: Kernel) -> float:
-        fitted[name] = _Candidate.of(problem.train(kernel, first))
-        return fitted[name].score
+    def attempt(name: str, base: Kernel) -> float:
+        kernel = Separable(base, independent_copy(first.parts.kernel.coupling)).to(s)
+        return found.attempt(name, found.training.begin(kernel)).score
 
-    lengthscale = first.kernel.base_kernel.kernels[0].lengthscale.detach()
+    lengthscale = first.parts.kernel.base_kernel.kernels[0].lengthscale.detach()
     attempt("RBF", _smooth(None, p, 0.6 * lengthscale))
     attempt("Matérn-3/2", _smooth(1.5, p, 1.5 * lengthscale))
-    if _best(fitted) == "Matérn-3/2":
+    if found.best == "Matérn-3/2":
         attempt("Matérn-1/2", _smooth(0.5, p, 4 * lengthscale))
 
     y = problem.pooled.estimates

@@ -140,7 +140,7 @@ def require_count(name: str, value: object, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def gaussian_density(quadratic_and_logdet: Tensor, size: int, is_complex: bool) -> Tensor:
+def gaussian_density(quadratic_and_logdet: Any, size: int, is_complex: bool) -> Any:
     if is_complex:
         return -(quadratic_and_logdet + size * math.log(math.pi))
     return -0.5 * (quadratic_and_logdet + size * math.log(2 * math.pi))

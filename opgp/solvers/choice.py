@@ -37,11 +37,19 @@ class Automatic(Solver):
     exact = True
 
     @property
-    def _request(self) -> "Requested | None":
+    def request(self) -> "Requested | None":
+        """What narrows the choice of a method, if anything does."""
         return None
 
-    def _chain(self, problem: Problem) -> System | None:
-        """The system as Markov terms, if it has that form and those are the way to solve it."""
+    def chain(self, problem: Problem) -> System | None:
+        """The system as Markov terms, if it has that form and those are the way to solve it.
+
+        Args:
+            problem: the prior and the observations.
+
+        Returns:
+            That system, not yet factored, or None.
+        """
         if len(problem.x) < _SHORT or (terms := problem.chain()) is None:
             return None
         system = problem.system(terms)
@@ -52,7 +60,7 @@ class Automatic(Solver):
 
     @torch.no_grad()
     def _sized(self, problem: Problem) -> System:
-        return problem.system(problem.stand_ins(), factors=self._request is None)
+        return problem.system(problem.stand_ins(), factors=self.request is None)
 
     def matrix_system(self, problem: Problem) -> System:
         """The covariance of the observations with the kernels evaluated, never as a state space.
@@ -68,8 +76,8 @@ class Automatic(Solver):
             ValueError: if it is large and the method that was asked for does not apply.
         """
         if 8 * len(problem.x) ** 2 > SMALL / 4:
-            choose(self._sized(problem), self._request)
-        return problem.system(problem.gram(), factors=self._request is None)
+            choose(self._sized(problem), self.request)
+        return problem.system(problem.gram(), factors=self.request is None)
 
     def system(self, problem: Problem) -> System:
         """The covariance of the observations, in the form in which it is solved.
@@ -84,16 +92,16 @@ class Automatic(Solver):
             MemoryError: as for `matrix_system`.
             ValueError: as for `matrix_system`, or if `StateSpace` was asked for and does not apply.
         """
-        return self._chain(problem) or self.matrix_system(problem)
+        return self.chain(problem) or self.matrix_system(problem)
 
     @torch.no_grad()
     def cost(self, problem: Problem) -> float:
-        return choose(self._chain(problem) or self._sized(problem), self._request)[0].flops
+        return choose(self.chain(problem) or self._sized(problem), self.request)[0].flops
 
     def log_prob(self, problem: Problem) -> Tensor:
         system = self.system(problem)
         residual = problem.residual(system)
-        quadratic, logdet = Inverse.of(system, self._request).quadratic_logdet(residual)
+        quadratic, logdet = Inverse.of(system, self.request).quadratic_logdet(residual)
         return gaussian_density(quadratic[0] + logdet, system.size, residual.is_complex())
 
     def condition(self, problem: Problem, known: Exact | None = None) -> Exact:
@@ -102,7 +110,7 @@ class Automatic(Solver):
         if known is not None and system.noise.shape == known.inverse.system.noise.shape:
             inverse = known.inverse.attach(system)
         else:
-            inverse = Inverse.of(system, self._request)
+            inverse = Inverse.of(system, self.request)
         return Exact(problem, system.spread(inverse.solve(problem.residual(system))), inverse)
 
 
@@ -118,10 +126,10 @@ class Requested(Automatic):
     step: ClassVar[Step]
 
     @property
-    def _request(self) -> "Requested":
+    def request(self) -> "Requested":
         return self
 
-    def _chain(self, problem: Problem) -> System | None:
+    def chain(self, problem: Problem) -> System | None:
         return None
 
     def accepts(self, plan: Plan) -> bool:
@@ -261,7 +269,7 @@ class StateSpace(Requested):
     def accepts(self, plan: Plan) -> bool:
         return True  # the system that it builds has no other plans
 
-    def _chain(self, problem: Problem) -> System:
+    def chain(self, problem: Problem) -> System:
         if (terms := problem.chain()) is None:
             raise ValueError(
                 "solver=StateSpace() needs one column in x, kernels that are sums of separable "

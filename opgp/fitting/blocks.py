@@ -1,0 +1,352 @@
+"""Each kind of parameter: the coordinates in which it is searched, and its weak prior.
+
+The priors matter only when data are few, where they keep lengthscales finite, variances from
+collapsing and covariances invertible. They are relative to the starting values, so free of units.
+The arrays here are small, and are NumPy's, whose calls cost a fraction of torch's.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._utils.arrays import pack, unpack
+from ..kernels import Covariance
+
+Array = Any  # of NumPy, in double precision
+
+
+def host(tensor: Tensor) -> Array:
+    return tensor.numpy(force=True).astype(complex if tensor.is_complex() else float)
+
+
+class Penalty(NamedTuple):
+    """The negative log prior, with its gradient and curvature in the coordinates."""
+
+    value: float
+    gradient: Array
+    curvature: Array  # its diagonal
+
+
+class Block(ABC):
+    """One raw parameter as a function of coordinates u, which are zero at the last `centre`.
+
+    Attributes:
+        value: what the density depends on, at the last `move`.
+        reach: for each coordinate, the length of a bold step.
+        common: which coordinates, moved alike, change its overall size.
+    """
+
+    raw: Tensor
+    value: Array
+    reach: Array
+    common: Array
+
+    @property
+    def count(self) -> int:
+        """The number of coordinates."""
+        return self.raw.numel()
+
+    @abstractmethod
+    def centre(self) -> None:
+        """Takes the module's value as the origin."""
+
+    @abstractmethod
+    def move(self, u: Array) -> None:
+        """Sets `value`, and leaves the module as it is."""
+
+    @abstractmethod
+    def write(self) -> None:
+        """Gives `value` to the module."""
+
+    @abstractmethod
+    def from_raw(self, gradient: Tensor) -> Array:
+        """A gradient in `raw` as one in the coordinates."""
+
+    def penalty(self) -> Penalty | None:
+        return None
+
+    def joint_curvature(self, diagonal: Array, whole: bool) -> Array:
+        """The prior's curvature in all coordinates or, unless `whole`, along the `common` ones."""
+        return np.diag(diagonal) if whole else diagonal[self.common].sum(keepdims=True)[None]
+
+    @abstractmethod
+    def information(self, pull: Array, freedom: float) -> Array:
+        """A guess at each coordinate's information, where there are too many to measure it.
+
+        Args:
+            pull: the gradient of α* C α, for α = C⁻¹ y held fixed.
+            freedom: the degrees of freedom that the signal takes up.
+        """
+
+
+class Free(Block):
+    """A parameter with no prior, moved in units of `unit`, or else of its own size."""
+
+    def __init__(self, raw: Tensor, unit: Tensor | None = None) -> None:
+        self.raw, self._unit = raw, unit
+        self.reach, self.common = np.full(raw.numel(), 10.0), np.zeros(raw.numel(), bool)
+
+    def centre(self) -> None:
+        self.origin = host(self.raw)
+        unit = max(abs(self.origin).mean(), 1) if self._unit is None else host(self._unit)
+        self.origin, self.unit = self.origin.ravel(), (np.ones(self.raw.shape) * unit).ravel()
+
+    def move(self, u: Array) -> None:
+        self.value = self.origin + self.unit * u
+
+    def write(self) -> None:
+        self.raw.data.copy_(torch.from_numpy(self.value).view(self.raw.shape))
+
+    def from_raw(self, gradient: Tensor) -> Array:
+        return host(gradient).ravel() * self.unit
+
+    def information(self, pull: Array, freedom: float) -> Array:
+        return np.full(len(pull), 1 + freedom)
+
+
+class Positive(Block):
+    """A parameter that GPyTorch keeps above `floor` through softplus, searched by its logarithm.
+
+    Its prior is Student's t, both for the common shift of the logarithms and for how they differ.
+    """
+
+    def __init__(self, raw: Tensor, floor: Array = 0.0, *, prior: bool) -> None:
+        self.raw, self.floor = raw, floor
+        self.reach, self.common = np.ones(raw.numel()), np.ones(raw.numel(), bool)
+        self.centre()
+        self.expected = self.origin if prior else None
+
+    def centre(self) -> None:
+        self.origin = np.log(np.logaddexp(0, host(self.raw).ravel()))
+
+    def move(self, u: Array) -> None:
+        self.log = self.origin + u
+        self.excess = np.exp(self.log)
+        self.value = self.floor + self.excess
+
+    def write(self) -> None:
+        raw = self.excess + np.log(-np.expm1(-self.excess))
+        self.raw.data.copy_(torch.from_numpy(raw).view(self.raw.shape))
+
+    def from_raw(self, gradient: Tensor) -> Array:
+        return host(gradient).ravel() * self.excess / -np.expm1(-self.excess)
+
+    def penalty(self) -> Penalty | None:
+        if self.expected is None:
+            return None
+        shift = self.log - self.expected
+        count = len(shift)
+        mean = shift.sum() / count
+        apart = shift - mean
+        widths, self._width = 4 * 0.8**2 + apart * apart, 4 * 2.0**2 + mean * mean
+        value = 2.5 * (np.log(widths / (4 * 0.8**2)).sum() + np.log(self._width / (4 * 2.0**2)))
+        pull = 5 * apart / widths
+        return Penalty(value, pull + (5 * mean / self._width - pull.sum()) / count, 5 / widths)
+
+    def joint_curvature(self, diagonal: Array, whole: bool) -> Array:
+        if not whole:
+            return np.full((1, 1), 5 / self._width)
+        count = len(diagonal)
+        shared = (5 / self._width + diagonal.sum()) / count**2
+        return np.diag(diagonal) + (shared - np.add.outer(diagonal, diagonal) / count)
+
+    def information(self, pull: Array, freedom: float) -> Array:
+        return np.full(len(pull), 1e-2 + freedom / len(pull))
+
+
+class LearnedCovariance(Block):
+    """A `Covariance`, whose matrix is `value`.
+
+    Attributes:
+        rows: how many values an output has, on average.
+        expected: the variances that its prior is centred on, or None for no prior.
+        others: the other learned covariances, against which its directions are ordered.
+    """
+
+    def __init__(self, module: Covariance, is_noise: bool, expected: Array | None) -> None:
+        self.module, self.is_noise, self.expected = module, is_noise, expected
+        self.raw, self.rows = module.raw_factor, 1.0
+        self.others: list[Covariance] = []
+        self.floor = (1e-8 if self.raw.dtype == torch.float64 else 1e-3) * is_noise
+
+    @staticmethod
+    def of(module: Covariance, is_noise: bool, expected: Array | None) -> "LearnedCovariance":
+        kind = Variances if module.diagonal or module.d == 1 else Correlated
+        return kind(module, is_noise, expected)
+
+    @property
+    def shrinkage(self) -> float:
+        """The prior acts like this many more rows of uncorrelated outputs: d of them if d >= n."""
+        return self.module.d * min(self.module.d / self.rows, 1.0) ** 2
+
+    def _of_variances(self, relative: Array) -> Penalty:
+        """In the logarithms of variances, given relative to the `expected` ones.
+
+        The maximum understates a variance, as a sum of squares over n does. The part linear in
+        the logarithm gives back a few degrees of freedom: three to noise, two to signal.
+        """
+        log = np.log(relative)
+        if self.is_noise:
+            slope = 0.15 * relative
+            return Penalty((slope - 1.5 * log).sum(), slope - 1.5, slope)
+        return Penalty(log @ log / 4.5 - log.sum(), log / 2.25 - 1, np.full(len(log), 1 / 2.25))
+
+    @abstractmethod
+    def from_value(self, gradient: Array) -> Array:
+        """A Hermitian gradient in the matrix as one in the coordinates."""
+
+    @abstractmethod
+    def tangents(self) -> Array:
+        """The derivative of the matrix in each coordinate, (d, d, coordinates)."""
+
+
+class Variances(LearnedCovariance):
+    """A diagonal matrix, searched by the logarithms of its deviations."""
+
+    @property
+    def count(self) -> int:
+        return self.module.d
+
+    def centre(self) -> None:
+        self.scale, d = host(self.module.scale), self.module.d
+        self.origin = np.square(host(self.raw)).sum((1, 2)).clip(1e-300) * self.scale**2
+        self.reach, self.common = np.ones(d), np.ones(d, bool)
+
+    def move(self, u: Array) -> None:
+        self.variances = self.origin * np.exp(2 * u)
+        self.value = np.diag(self.variances)
+
+    def write(self) -> None:
+        raw = np.zeros(self.raw.shape)
+        raw[:, 0, 0] = np.sqrt(self.variances) / self.scale
+        self.raw.data.copy_(torch.from_numpy(raw))
+
+    def from_raw(self, gradient: Tensor) -> Array:
+        return host(gradient)[:, 0, 0] * np.sqrt(self.variances) / self.scale
+
+    def from_value(self, gradient: Array) -> Array:
+        return 2 * gradient.diagonal().real * self.variances
+
+    def tangents(self) -> Array:
+        return 2 * self.value[..., None] * np.eye(len(self.value))
+
+    def penalty(self) -> Penalty | None:
+        if self.expected is None:
+            return None
+        relative = self.variances / self.expected
+        value, slope, curvature = self._of_variances(relative)
+        rounding = self.rows / 2 * self.floor / relative  # it keeps the system well conditioned
+        return Penalty(value + rounding.sum(), 2 * (slope - rounding), 4 * (curvature + rounding))
+
+    def information(self, pull: Array, freedom: float) -> Array:
+        return pull
+
+
+class Correlated(LearnedCovariance):
+    """W W* for W = R (I + X) diag(exp s), with X strictly lower triangular.
+
+    The columns of R are independent under the `others` too, and the strongest comes first. The
+    coordinates s and X are then nearly independent of one another.
+
+    Attributes:
+        anchor: the variances that it is shrunk towards; by default its own.
+    """
+
+    anchor: Array | None = None
+
+    @property
+    def count(self) -> int:
+        d, rank = self.module.d, self.module.rank
+        return rank * (2 * d - rank) if self.module.complex else rank * (2 * d - rank + 1) // 2
+
+    def centre(self) -> None:
+        module, self.scale = self.module, host(self.module.scale)[:, None]
+        d, rank, factor = module.d, module.rank, self.scale * host(unpack(self.raw))
+        rest = sum(host(other.matrix) for other in self.others if other.d == d) + np.zeros((d, d))
+        sizes = 1e-6 * rest.diagonal().real + 1e-12 * (abs(factor) ** 2).sum(1) + 1e-300
+        rest = (rest if module.complex else rest.real) + np.diag(sizes)
+        unit = np.sqrt(rest.diagonal().real)[:, None]
+        whiten = np.linalg.cholesky(rest) / unit
+        vectors, values, _ = np.linalg.svd(np.linalg.solve(whiten, factor / unit))
+        values = np.pad(values.clip(1e-14 * values[0]), (0, d - rank), "edge")
+        self.root, self.lower = unit * (whiten @ vectors) * values, np.tril_indices(d, -1, rank)
+        self.parts = np.array([1, 1j] if module.complex else [1.0])
+        self.common = np.arange(self.count) < rank
+        self.reach = np.where(self.common, 1.0, 3.0)
+
+    def move(self, u: Array) -> None:
+        d, rank = self.module.d, self.module.rank
+        triangle, self.sizes = np.eye(d, rank, dtype=self.parts.dtype), np.exp(u[:rank])
+        triangle[self.lower] = self.parts @ u[rank:].reshape(len(self.parts), -1)
+        self.factor = self.root @ triangle * self.sizes
+        self.value = self.factor @ self.factor.conj().T
+
+    def write(self) -> None:
+        self.raw.data.copy_(pack(torch.from_numpy(self.factor / self.scale)))
+
+    def _joined(self, sizes: Array, triangle: Array) -> Array:
+        below = self.parts.conj()[:, None] * triangle[self.lower]
+        return np.concatenate([sizes.real, below.real.ravel()])
+
+    def _from_factor(self, gradient: Array) -> Array:
+        sizes = (self.factor.conj() * gradient).sum(0)
+        return self._joined(sizes, self.root.conj().T @ gradient * self.sizes)
+
+    def from_raw(self, gradient: Tensor) -> Array:
+        return self._from_factor(host(unpack(gradient)) / self.scale)
+
+    def from_value(self, gradient: Array) -> Array:
+        return self._from_factor(2 * gradient @ self.factor)
+
+    def tangents(self) -> Array:
+        rows, columns = self.lower
+        shear = self.root[:, rows] * self.sizes[columns]
+        left = np.hstack([self.factor, *(part * shear for part in self.parts)])
+        right = np.hstack([self.factor, *len(self.parts) * [self.factor[:, columns]]])
+        half = left[:, None] * right.conj()
+        return half + half.conj().swapaxes(0, 1)
+
+    def penalty(self) -> Penalty | None:
+        if self.expected is None:
+            return None
+        factor, variances, d = self.factor, self.value.diagonal().real, self.module.d
+        relative = variances / self.expected
+        if self.module.rank < d:  # some outputs may rightly have none of it
+            mean = relative.mean(keepdims=True)
+            value, slope, curvature = self._of_variances(mean)
+            slope, curvature = (part * relative / mean / d for part in (slope, curvature))
+        else:
+            value, slope, curvature = self._of_variances(relative)
+        squares = abs(factor) ** 2 / variances[:, None]
+        pull = 2 * (slope / variances)[:, None] * factor
+        of_sizes = 4 * curvature @ squares**2
+        of_shears = 4 * (abs(self.root.T) ** 2 * (curvature / variances)) @ squares
+        if self.module.rank == d:  # an inverse Wishart law, and rounding as under `Variances`
+            shrinkage, deviations = self.shrinkage, np.sqrt(variances)
+            anchor = variances if self.anchor is None else self.anchor
+            weights = (shrinkage * anchor + self.rows * self.floor * self.expected) / variances
+            inverse = np.linalg.inv(factor / deviations[:, None])
+            excess = abs(inverse) ** 2 * weights
+            logdet = 2 * np.linalg.slogdet(factor / np.sqrt(anchor)[:, None])[1]
+            value += (shrinkage * (logdet - d) + excess.sum()) / 2
+            inner = shrinkage * np.eye(d) - (inverse * weights) @ inverse.conj().T
+            pull += inverse.conj().T @ inner / deviations[:, None]
+            if self.anchor is None:
+                inflation = (abs(inverse) ** 2).sum(0)
+                pull += (shrinkage * (inflation - 1) / variances)[:, None] * factor
+            of_sizes += 2 * excess.sum(1)
+            # At the optimum the data pull against this prior, and a shear feels that pull too.
+            strain = (factor.conj() * pull).sum(0).real.clip(max=0)
+            of_shears += ((excess.sum(1) - strain) / self.sizes**2)[:, None]
+        curvature = self._joined(of_sizes, of_shears * self.sizes**2 * self.parts.sum())
+        return Penalty(value, self._from_factor(pull), curvature)
+
+    def information(self, pull: Array, freedom: float) -> Array:
+        """Two directions are told apart by the degrees of freedom that both have."""
+        rank = self.module.rank
+        own = np.pad(pull[:rank].clip(0), (0, self.module.d - rank), "edge") / 2
+        shared = np.outer(own, own[:rank]) / np.maximum.outer(own, own[:rank]).clip(1)
+        return self._joined(2 * shared.diagonal(), shared * self.parts.sum())

@@ -1,0 +1,109 @@
+"""The log density of any model as a function of its parameters, through autograd.
+
+Its curvature is the average information, ½ (∂ₐC α)* C⁻¹ (∂ᵦC α) for α = C⁻¹ y. That takes only
+products with C and solves, so every solver gives it, and it is never indefinite.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..linalg.inverse import Inverse
+from ..solvers import Automatic
+from .blocks import Array, host
+from .candidate import Candidate
+from .subsets import affordable_rows
+
+_FLOPS = 1e9  # of a step on the rows by which the curvature is judged
+
+
+def information_of(columns: Tensor, inverse: Inverse, is_complex: bool) -> Array:
+    """From the columns ∂C α + √2 ∂mean, (n, q, k)."""
+    solved = inverse.factorization.solve(columns)
+    matrix = host(columns.flatten(0, 1).mH @ solved.flatten(0, 1)).real
+    return (matrix + matrix.T) / (2 if is_complex else 4)
+
+
+class Density:
+    """It is evaluated where the blocks of the parameters were last moved to.
+
+    Attributes:
+        follows: whether `derivatives` gives the information, which is then known at each step.
+    """
+
+    follows = False
+
+    def __init__(self, candidate: Candidate) -> None:
+        self.candidate, self.blocks = candidate, candidate.blocks
+
+    def write(self) -> None:
+        for block in self.blocks:
+            block.write()
+
+    def value(self, *, tracked: bool = True) -> float:
+        """Unless `tracked`, no derivatives will be asked for."""
+        self.write()
+        self._value = None  # frees its graph first
+        with torch.set_grad_enabled(tracked):
+            self._value = self.candidate.log_prob()
+        return self._value.item()
+
+    def derivatives(self) -> tuple[Array, Array | None]:
+        """The gradient of the last value, and perhaps the information."""
+        assert self._value is not None
+        return self.gradient_of(self._value), None
+
+    def gradient_of(self, value: Tensor) -> Array:
+        raw = [block.raw for block in self.blocks]
+        pulls: Sequence[Tensor] = [torch.zeros_like(tensor) for tensor in raw]
+        if value.requires_grad:
+            pulls = torch.autograd.grad(value, raw, materialize_grads=True)
+        return np.concatenate(
+            [b.from_raw(pull) for b, pull in zip(self.blocks, pulls, strict=True)]
+        )
+
+    @torch.no_grad()
+    def information(
+        self, move: Callable[[Array], None], groups: Array, guess: bool
+    ) -> tuple[Array, Array]:
+        """By finite differences at the origin, on as many rows as are cheap to solve exactly.
+
+        Args:
+            move: moves the blocks to some coordinates.
+            groups: for each coordinate a number from 1; those that share one move together.
+            guess: whether to guess at each single coordinate too.
+
+        Returns:
+            The information between the groups, and that guess or zeros.
+        """
+        problem, solver = self.candidate.problem, Automatic()
+        if (rows := affordable_rows(problem, self.candidate.solver, _FLOPS)) is not None:
+            problem = replace(problem, data=problem.data.take(rows))
+        weight = len(self.candidate.problem.data) / len(problem.data)
+        self.write()
+        with torch.set_grad_enabled(guess):
+            system = solver.system(problem)
+        residual, inverse = problem.residual(system), Inverse.of(system)
+        solution = inverse.factorization.solve(residual)
+        diagonal = np.zeros(len(groups))
+        if guess:
+            with torch.enable_grad():
+                pull = self.gradient_of((solution.conj() * system.matmul(solution)).real.sum())
+            freedom = (solution.conj() * system.signal(solution)).real.sum().item()
+            pulls = np.split(pull, np.cumsum([len(block.reach) for block in self.blocks])[:-1])
+            guesses = (b.information(p, freedom) for b, p in zip(self.blocks, pulls, strict=True))
+            diagonal = np.concatenate(list(guesses))
+
+        step, columns = torch.finfo(problem.dtype).eps ** 0.3, []
+        for group in range(groups.max() + 1, -1, -1):  # the first and the last are the origin
+            move(step * (groups == group) * (group > 0))
+            self.write()
+            if group:
+                moved = solver.system(problem)
+                columns.append(moved.matmul(solution) - 2**0.5 * problem.residual(moved))
+        changes = (torch.cat(columns[::-1], -1)[..., :-1] - columns[0]) / step
+        matrix = information_of(changes, inverse, residual.is_complex()) if columns[1:] else 0
+        return weight * matrix + np.zeros(2 * [groups.max()]), weight * diagonal

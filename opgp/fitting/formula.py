@@ -1,0 +1,178 @@
+"""The log density of a lowered kernel, with derivatives in closed form and no call of a module."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._utils.arrays import unpack
+from ..kernels import Covariance
+from ..kernels.slopes import Slope
+from ..kernels.symbolic import SymbolicTerm
+from ..linalg.inverse import Inverse
+from ..linalg.matrices import mm
+from ..linalg.system import System
+from ..linalg.terms import SeparableTerm
+from ..solvers import Automatic
+from ..solvers.base import gaussian_density
+from ..solvers.problem import Problem
+from .blocks import Array, Free, LearnedCovariance, Positive, host
+from .candidate import Candidate
+from .density import Density, information_of
+
+_NUMBERS = 2**24  # at most, in the columns from which the information is found at each step
+_COORDINATES = 512
+
+
+class _NoFormula(Exception):
+    pass
+
+
+def density_of(candidate: Candidate) -> Density:
+    """A `Formula` if the model has one."""
+    try:
+        return Formula(candidate)
+    except _NoFormula:
+        return Density(candidate)
+
+
+class Formula(Density):
+    """Σ k_t(s, s') B_t, noise and a constant mean, if each trainable part has a `source`.
+
+    The gradients in K_t, B_t and the noise are the factorization's. The formulas' slopes and the blocks
+    take them on to the coordinates.
+    """
+
+    def __init__(self, candidate: Candidate) -> None:
+        super().__init__(candidate)
+        problem, solver = candidate.problem, candidate.solver
+        if not isinstance(solver, Automatic) or solver.chain(problem) is not None:
+            raise _NoFormula
+        self.request = solver.request
+        if problem.data.layout.directions != "none" or problem.noise_kernels:
+            raise _NoFormula
+        ends = np.cumsum([0, *(block.count for block in self.blocks)]).tolist()
+        self.spans = {id(b): slice(*ends[i : i + 2]) for i, b in enumerate(self.blocks)}
+        self.positives = {id(b.raw): b for b in self.blocks if type(b) is Positive}
+        self.covariances = {
+            id(b.module): b for b in self.blocks if isinstance(b, LearnedCovariance)
+        }
+        self.like, self.size = problem.x, ends[-1]
+        with torch.enable_grad():
+            self._lower(problem)
+        values = len(problem.data) * problem.data.d
+        self.follows = self.size <= min(_COORDINATES, _NUMBERS / values)
+
+    def _lower(self, problem: Problem) -> None:
+        """Whatever still needs a gradient once the sources are replaced has no formula."""
+        self.terms: list[SymbolicTerm] = []
+        for term in problem.kernel.lower(problem.x, problem.x):
+            if not isinstance(term, SymbolicTerm) or not isinstance(term.unit, SeparableTerm):
+                raise _NoFormula
+            self.terms.append(term)
+        fixed, self.noises = [], []
+        for source in problem.data.sources:
+            learned = source.rows is None and type(source.module) is Covariance
+            if learned and id(source.module) in self.covariances:
+                self.noises.append(self.covariances[id(source.module)])
+            else:
+                fixed.append(source)
+        self.unshared = problem.data.layout.cells is not None  # separate rows share no noise
+        if self.unshared and not all(b.module.diagonal for b in self.noises):
+            raise _NoFormula
+        known = replace(problem, data=problem.data.replace(sources=tuple(fixed)))
+        self.known = known.system(())
+        self.candidate.centre()
+        for block in self.blocks:
+            block.move(np.zeros(block.count))
+        system = self._system()
+        residual, mean = problem.residual(system), problem.mean
+        self.mean = next((b for b in self.blocks if b.raw is mean.raw_constant), None)
+        self.residual = residual.detach() if mean.function is None else residual
+        if any(tensor.requires_grad for tensor in (*system.tensors, self.residual)):
+            raise _NoFormula
+        if isinstance(self.mean, Free):
+            units = torch.eye(self.mean.count).to(self.like).view(-1, *self.mean.raw.shape)
+            units = unpack(units).view(len(units), -1).T * self._tensor(self.mean.unit)
+            self.shifts = system.observe(units.expand(*system.grid, -1)).to(residual.dtype)
+            self.constant = self.mean.value
+
+    def _tensor(self, array: Array) -> Tensor:
+        dtype = self.like.dtype.to_complex() if array.dtype.kind == "c" else self.like.dtype
+        return torch.from_numpy(array).to(self.like.device, dtype)
+
+    def _system(self) -> System:
+        values = {key: self._tensor(block.value) for key, block in self.positives.items()}
+        terms, noise = [], self.known.noise
+        self.slopes: list[list[Slope]] = []
+        for term in self.terms:
+            kernel, slopes = term.scalar.differentiated(values)
+            block = self.covariances.get(id(term.source))
+            terms.append(
+                SeparableTerm(kernel, self._tensor(block.value) if block else term.coupling)
+            )
+            self.slopes.append(slopes)
+        for block in self.noises:
+            noise = noise + self._tensor(block.value)
+        return System(tuple(terms), noise, self.known.points, None, self.known.observed)
+
+    @torch.inference_mode()
+    def value(self, *, tracked: bool = True) -> float:
+        vars(self).pop("inverse", None)  # frees its memory first
+        self.inverse, residual = Inverse.of(self._system(), self.request), self.residual
+        if isinstance(self.mean, Free):
+            change = self._tensor((self.constant - self.mean.value) / self.mean.unit)
+            residual = residual + mm(self.shifts, change[:, None])
+        factorization = self.inverse.factorization
+        self.rhs, self.solution = residual, factorization.solve(residual)
+        quadratic = torch.vdot(residual.flatten(), self.solution.flatten()).item().real
+        total = quadratic + factorization.logdet.item()
+        return gaussian_density(total, self.inverse.system.size, residual.is_complex())
+
+    @torch.inference_mode()
+    def derivatives(self) -> tuple[Array, Array | None]:
+        factorization, gradient = self.inverse.factorization, np.zeros(self.size)
+        *of_terms, of_noise = factorization.density_gradient(
+            self.rhs, self.solution, self.like.new_ones(1), 1.0
+        )
+        for i, (term, slopes) in enumerate(zip(self.terms, self.slopes, strict=True)):
+            for slope in slopes:
+                positive = self.positives[slope.source]
+                share = positive.excess / positive.value
+                gradient[self.spans[id(positive)]] += share * host(slope.pull(of_terms[2 * i]))
+            if block := self.covariances.get(id(term.source)):
+                gradient[self.spans[id(block)]] += block.from_value(host(of_terms[2 * i + 1]))
+        for block in self.noises:
+            gradient[self.spans[id(block)]] += block.from_value(host(of_noise).sum(0))
+        if self.mean is not None:
+            pull = self.solution.flatten().conj() @ self.shifts.flatten(0, 1)
+            gradient[self.spans[id(self.mean)]] = -2 * host(pull).real
+        gradient *= -1 if self.rhs.is_complex() else -0.5
+        return gradient, self._information() if self.follows else None
+
+    def _information(self) -> Array:
+        system, solution = self.inverse.system, self.solution
+        spread = system.spread(solution)[..., 0]
+        columns, shares = solution.new_zeros(*system.grid, self.size), np.ones(self.size)
+
+        def mixed(block: LearnedCovariance, values: Tensor) -> Tensor:
+            tangents = block.tangents().swapaxes(0, 1).reshape(values.shape[1], -1)
+            return mm(values, self._tensor(tangents)).view(*values.shape, -1)
+
+        for term, own, slopes in zip(self.terms, system.separable_terms, self.slopes, strict=True):
+            coupled = mm(spread, own.coupling.T)
+            for slope in slopes:
+                positive = self.positives[slope.source]
+                shares[self.spans[id(positive)]] = positive.excess / positive.value
+                columns[..., self.spans[id(positive)]].add_(slope.push(coupled))
+            if block := self.covariances.get(id(term.source)):
+                columns[..., self.spans[id(block)]].add_(mixed(block, mm(own.kernel, spread)))
+        columns = system.observe(columns)
+        for block in self.noises:
+            columns[..., self.spans[id(block)]].add_(system.mask(mixed(block, solution[..., 0])))
+        if self.mean is not None:
+            columns[..., self.spans[id(self.mean)]].add_(self.shifts, alpha=2**0.5)
+        return information_of(columns, self.inverse, self.rhs.is_complex()) * np.outer(
+            shares, shares
+        )

@@ -1,0 +1,101 @@
+"""What a fit minimises: the negative log density and priors, over one vector of coordinates."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from .blocks import Array
+from .candidate import Candidate
+from .formula import density_of
+
+_MEASURED = 160  # coordinates, at most, whose information is found by finite differences
+_FLOOR = 0.02  # of the curvature, for what neither the data nor a prior constrain
+
+
+class Objective:
+    """The curvature is a matrix between groups of coordinates, and a diagonal.
+
+    Each coordinate is a group of its own, unless its block has too many. Then only the block's
+    common size is one, and each coordinate is also on the diagonal.
+
+    Attributes:
+        evidence: the log density at the last `value`.
+    """
+
+    def __init__(self, candidate: Candidate) -> None:
+        self.candidate, self.blocks = candidate, candidate.blocks
+        self.density = density_of(candidate)
+        sizes = [block.count for block in self.blocks]
+        ends = np.cumsum([0, *sizes]).tolist()
+        self.spans = [slice(*ends[i : i + 2]) for i in range(len(sizes))]
+        most = max(sizes, default=0)
+        while not self.density.follows and sum(s for s in sizes if s <= most) > _MEASURED:
+            most = max((size for size in sizes if size < most), default=0)
+        self.whole = [size <= most for size in sizes]
+        self.many = np.repeat([not whole for whole in self.whole], sizes)
+
+    def centre(self) -> Array:
+        """Moves the origin to the modules' values, and returns it."""
+        self.candidate.centre()
+        self.reach = np.concatenate([block.reach for block in self.blocks])
+        self.groups, self.places, count = np.zeros(len(self.reach), int), [], 0
+        for block, span, whole in zip(self.blocks, self.spans, self.whole, strict=True):
+            own = np.arange(1, block.count + 1) if whole else block.common.astype(int)
+            self.groups[span] = own + count * (own > 0)
+            self.places.append(slice(count, count := count + own.max()))
+        self.information: tuple[Array, Array] | None = None
+        return np.zeros(len(self.reach))
+
+    def move(self, u: Array) -> None:
+        for block, span in zip(self.blocks, self.spans, strict=True):
+            block.move(u[span])
+
+    def value(self, u: Array) -> float:
+        self.move(u)
+        if self.information is None and not self.density.follows:
+            self.information = self.density.information(self.move, self.groups, not all(self.whole))
+        self.evidence = self.density.value()
+        self.penalties = [block.penalty() for block in self.blocks]
+        value = sum(penalty.value for penalty in self.penalties if penalty) - self.evidence
+        if self.candidate.priors:
+            self.density.write()
+            with torch.enable_grad():
+                self.log_prior = self.candidate.log_prior()
+            value -= self.log_prior.item()
+        return value
+
+    def gradient(self) -> Array:
+        """At the last `value`."""
+        gradient, information = self.density.derivatives()
+        if information is not None:
+            self.information = information, np.zeros(len(gradient))
+        if self.candidate.priors:
+            gradient += self.density.gradient_of(self.log_prior)
+        for penalty, span in zip(self.penalties, self.spans, strict=True):
+            if penalty:
+                gradient[span] -= penalty.gradient
+        return -gradient
+
+    def curvature(self) -> tuple[Array, Array]:
+        """At the last `gradient`: the matrix between groups, and the diagonal."""
+        assert self.information is not None
+        matrix, diagonal = (part.copy() for part in self.information)
+        for i, penalty in enumerate(self.penalties):
+            if penalty:
+                own = self.blocks[i].joint_curvature(penalty.curvature, self.whole[i])
+                matrix[self.places[i], self.places[i]] += own
+                diagonal[self.spans[i]] += penalty.curvature
+        return matrix, diagonal
+
+    def newton(self, gradient: Array) -> Callable[[Array], Array]:
+        """The inverse curvature, damped so that no coordinate would go much past its reach."""
+        matrix, diagonal = self.curvature()
+        damping = abs(gradient) / (1.2 * self.reach) + _FLOOR
+        matrix.flat[:: len(matrix) + 1] += np.bincount(self.groups, damping * ~self.many)[1:] + 1e-3
+        scale = matrix.diagonal() ** -0.5
+        inverse = np.linalg.inv(matrix * scale * scale[:, None]) * scale * scale[:, None]
+        if all(self.whole):
+            return inverse.dot
+        inverse, each = np.pad(inverse, (1, 0)), self.many / (diagonal + damping)
+        return lambda v: (inverse @ np.bincount(self.groups, v))[self.groups] + each * v
