@@ -145,8 +145,13 @@ class CompletelyPositive(MatrixKernel):
 
         Returns:
             φ(x), (..., d, d), complex.
+
+        Raises:
+            ValueError: if x has another shape.
         """
-        matrices = as_tensor(x, "x").to(self.kraus)
+        matrices, m = as_tensor(x, "x").to(self.kraus), self.m
+        if matrices.shape[-2:] != (m, m):
+            raise ValueError(f"x must have shape (..., {m}, {m}), not {tuple(matrices.shape)}.")
         return (self.kraus.mH @ matrices[..., None, :, :] @ self.kraus).sum(-3)
 
     def stinespring(self) -> Tensor:

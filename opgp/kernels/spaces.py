@@ -62,14 +62,6 @@ class FunctionSpace(nn.Module):
         require_finite(positions, name, "positions must be finite")
         return positions
 
-    def _apply_matrix(self, matrix: Tensor, values: ArrayLike, name: str) -> Tensor:
-        values = with_precision(as_tensor(values, name), matrix.dtype).to(matrix.device)
-        if values.shape[-1:] != matrix.shape[1:]:
-            raise ValueError(
-                f"{name} must have shape (..., {matrix.shape[1]}), not {tuple(values.shape)}."
-            )
-        return mm(values[..., None, :], matrix.T)[..., 0, :]
-
     def coordinates(self, curves: ArrayLike) -> Tensor:
         """Curves as the y that models take.
 
@@ -82,7 +74,7 @@ class FunctionSpace(nn.Module):
         Raises:
             ValueError: if the last axis does not have length Q.
         """
-        return self._apply_matrix(self.analysis, curves, "curves")
+        return _applied(self.analysis, curves, "curves")
 
     def evaluate(self, coordinates: ArrayLike, t: ArrayLike) -> Tensor:
         """The values of functions at any positions.
@@ -97,7 +89,7 @@ class FunctionSpace(nn.Module):
         Raises:
             ValueError: if a shape is wrong or t is not finite.
         """
-        return self._apply_matrix(self.synthesis(self.positions(t)), coordinates, "coordinates")
+        return _applied(self.synthesis(self.positions(t)), coordinates, "coordinates")
 
     def norm(self, coordinates: ArrayLike) -> Tensor:
         """The L² norm of each function.
@@ -125,14 +117,24 @@ class FunctionSpace(nn.Module):
         Raises:
             ValueError: if the last axis does not have length Q.
         """
-        return self._apply_matrix(
-            self.synthesis(self.nodes).T * self.weights, functions, "functions"
-        )
+        return _applied(self.synthesis(self.nodes).T * self.weights, functions, "functions")
 
     @property
     def white_noise(self) -> Tensor:
         """(d, d): the covariance of the coordinates when the covariance operator is I."""
         return (self.analysis / self.weights) @ self.analysis.T
+
+
+def _rows(values: ArrayLike, name: str, length: int) -> Tensor:
+    rows = as_tensor(values, name)
+    if rows.shape[-1:] != (length,):
+        raise ValueError(f"{name} must have shape (..., {length}), not {tuple(rows.shape)}.")
+    return rows
+
+
+def _applied(matrix: Tensor, values: ArrayLike, name: str) -> Tensor:
+    rows = with_precision(_rows(values, name, matrix.shape[1]), matrix.dtype).to(matrix.device)
+    return mm(rows[..., None, :], matrix.T)[..., 0, :]
 
 
 def quadrature(nodes: ArrayLike, weights: ArrayLike | None) -> tuple[Tensor, Tensor]:
@@ -175,12 +177,15 @@ class Grid(FunctionSpace):
         """Curves as the y that models take.
 
         Args:
-            curves: values at the nodes, (..., d). The shape is not checked.
+            curves: values at the nodes, (..., d).
 
         Returns:
             The values themselves, gaps included.
+
+        Raises:
+            ValueError: if the last axis does not have length d.
         """
-        return as_tensor(curves, "curves")
+        return _rows(curves, "curves", self.d)
 
     def synthesis(self, t: Tensor) -> Tensor:
         """Linear interpolation, constant beyond the ends.

@@ -152,3 +152,8 @@ def test_fit_takes_tensor_outputs():
     assert (model.predict(new).mean - images(new)).square().mean().sqrt() < 0.2
     assert model.loo().variance.shape == (40, 4, 5)
     assert model.likelihood.covariance.variance.item() == pytest.approx(0.09, rel=0.25)
+
+
+def test_a_grid_refuses_curves_of_another_length():
+    with pytest.raises(ValueError, match=r"curves must have shape \(\.\.\., 3\), not \(2, 4\)"):
+        kernels.Grid([0.0, 1.0, 2.0]).coordinates(torch.ones(2, 4))

@@ -105,3 +105,9 @@ def test_matrices_serve_as_inputs_for_regression():
         dense.predict(new)[1].view(4, 4).diagonal().real,
         1e-7,
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2,), (4, 2, 3), ()])
+def test_a_map_refuses_matrices_of_another_size(shape):
+    with pytest.raises(ValueError, match=r"x must have shape \(\.\.\., 2, 2\)"):
+        kernels.CompletelyPositive(torch.eye(2)[None]).map(torch.ones(shape))

@@ -428,3 +428,14 @@ def test_distances_between_measures_start_from_the_data(build):
     x, y = samples_with_labels(50, np.random.default_rng(0))
     model = opgp.fit(x[:30], y[:30], kernel=Radial(build()))
     assert np.sqrt(np.mean((model.predict(x[30:]).mean.numpy() - y[30:]) ** 2)) < 0.25
+
+
+@pytest.mark.parametrize("reference", [0, -3, torch.zeros(0, 2)])
+def test_monge_needs_a_reference_point(reference):
+    with pytest.raises(ValueError, match="reference must be a count of at least 1"):
+        distances.Monge(reference)
+
+
+def test_a_covariance_form_needs_a_grid():
+    with pytest.raises(ValueError, match="grid must be a Grid or its nodes"):
+        distances.CovarianceForm(None, RBFKernel())

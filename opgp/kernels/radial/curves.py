@@ -128,12 +128,15 @@ class CovarianceForm(OnGrid):
         'yes'
     """
 
+    grid: Grid
+
     def __init__(self, grid: Grid | ArrayLike, kernel: Kernel) -> None:
+        if grid is None:
+            raise ValueError("grid must be a Grid or its nodes, as kernel is evaluated there.")
         super().__init__(grid)
         self.kernel = kernel
 
     def _gram(self) -> Tensor:
-        assert self.grid is not None
         nodes = self.grid.nodes[:, None]
         return scalar_gram(self.kernel, nodes, nodes)
 
@@ -149,7 +152,6 @@ class CovarianceForm(OnGrid):
         return Verdict("no", "Theorems 4.1 and 4.3 fail: a singular form merges distinct curves")
 
     def start(self, x: Tensor) -> None:
-        assert self.grid is not None
         start_scalar(self.kernel, self.grid.nodes[:, None] / 10)
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:

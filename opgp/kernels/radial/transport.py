@@ -29,8 +29,9 @@ class Monge(OnMeasures):
             than one dimension.
 
     Raises:
-        ValueError: on evaluation, if the dimensions differ, or there are Gaussians other than
-            single ones in one dimension, with no samples and no `reference`.
+        ValueError: if `reference` gives no points; on evaluation, if the dimensions differ, or
+            there are Gaussians other than single ones in one dimension, with no samples and no
+            `reference`.
         ImportError: on evaluation, if POT is needed and is not installed.
         RuntimeError: on evaluation, if POT finds no optimal plan.
 
@@ -45,13 +46,13 @@ class Monge(OnMeasures):
     def __init__(self, reference: int | ArrayLike | None = None) -> None:
         super().__init__()
         self._plans = Memory()
-        self.exact = reference is None
-        self.count = reference if isinstance(reference, int) else 128
-        given = (
-            None
-            if reference is None or isinstance(reference, int)
-            else as_inputs(reference, "reference")
-        )
+        self.exact, self.count, given = reference is None, 128, None
+        if isinstance(reference, int):
+            self.count = reference
+        elif reference is not None:
+            given = as_inputs(reference, "reference")
+        if self.count < 1 or (given is not None and not len(given)):
+            raise ValueError("reference must be a count of at least 1, or at least one point.")
         self.register_buffer("reference", given)
 
     @property
