@@ -115,11 +115,8 @@ class OperatorKernel(BlockKernel):
             The kernel to train: this one, or this one in the units of the outputs.
         """
         start_scalar(self, x, selected=True)
-        for child in self.children():
-            if isinstance(child, Kernel) and child.ard_num_dims in (
-                None,
-                active(child, x)[0].shape[1],
-            ):
+        for child in (part for part in self.children() if isinstance(part, Kernel)):
+            if child.ard_num_dims in (None, active(child, x)[0].shape[1]):
                 start_scalar(child, x)
         couplings = [part for part in self.modules() if isinstance(part, Covariance)]
         for coupling in couplings:
@@ -169,6 +166,12 @@ def summands(kernel: OperatorKernel) -> list[OperatorKernel]:
 
 def strictest(kernels: list[OperatorKernel]) -> Scaling:
     return max((kernel.output_scaling for kernel in kernels), key=get_args(Scaling).index)
+
+
+def latent_covariance(mixing: Tensor, covariance: Tensor) -> Tensor:
+    """A start for the covariance of f, from that of mixing · f. It is kept clear of singular."""
+    inner = sandwich(torch.linalg.pinv(mixing), covariance)
+    return 0.9 * inner + 0.1 * torch.diag(deviations(inner).square())
 
 
 def _alike(terms: Lowered) -> Lowered:
@@ -226,12 +229,9 @@ class Sum(OperatorKernel):
         """
         used = 0
         for name, kernel in self._modules.items():
-            coupling = getattr(kernel, "coupling", None)
-            if (
-                isinstance(coupling, Covariance)
-                and coupling.rank < coupling.d
-                and coupling.is_untouched
-            ):
+            coupling: Any = getattr(kernel, "coupling", None)
+            is_low_rank = isinstance(coupling, Covariance) and coupling.rank < coupling.d
+            if is_low_rank and coupling.is_untouched:
                 coupling.approximate(covariance, skip=used)
                 used += coupling.rank
             self._modules[name] = kernel.started(x, covariance / len(self._modules))
@@ -273,11 +273,9 @@ class Signed(OperatorKernel):
         return Signed(self.positive + other, self.negative)
 
     def __sub__(self, other: Any) -> "Signed":
-        return (
-            self + -other
-            if isinstance(other, Signed)
-            else Signed(self.positive, self.negative + other)
-        )
+        if isinstance(other, Signed):
+            return self + -other
+        return Signed(self.positive, self.negative + other)
 
     def __mul__(self, other: Any) -> "Signed":
         if isinstance(other, Real | Tensor) and other < 0:
@@ -434,8 +432,7 @@ class Congruence(_Derived):
         return tuple(term.congruence(left, left) for term in terms)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
-        inner = sandwich(torch.linalg.pinv(self.transform.mH), covariance)
-        return super().start(x, 0.9 * inner + 0.1 * torch.diag(deviations(inner).square()))
+        return super().start(x, latent_covariance(self.transform.mH, covariance))
 
 
 class InUnits(Congruence):

@@ -5,7 +5,6 @@ from functools import reduce
 from typing import Any
 
 import torch
-from gpytorch.constraints import Positive
 from torch import Tensor, nn
 
 from .._utils.arrays import (
@@ -77,8 +76,7 @@ class Isotropic(Coupling):
         if d < 1:
             raise ValueError(f"d must be at least 1, not {d}.")
         self.share = start
-        self.raw_variance = nn.Parameter(torch.zeros(()))
-        self.register_constraint("raw_variance", Positive())
+        add_parameter(self, "variance")
 
     @property
     def variance(self) -> Tensor:

@@ -22,16 +22,19 @@ from .scalar import squared_distances
 from .start import assign, is_untouched
 
 
+def _centred(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+    """Both less one of the points, so that large values keep their digits."""
+    centre = x2[..., :1, :].detach().sum(-2, keepdim=True)
+    return x1 - centre, x2 - centre
+
+
 class _PerOutput(OperatorKernel):
+    output_scaling: Scaling = "each"
     lengthscales = Constrained()
 
     def __init__(self, d: int, columns: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.d, self.columns = d, columns
-
-    @property
-    def output_scaling(self) -> Scaling:
-        return "each"
 
     def _check(self, x1: Tensor, x2: Tensor, copies: int = 1) -> None:
         if self.columns not in (1, x1.shape[-1]):
@@ -45,6 +48,11 @@ class _PerOutput(OperatorKernel):
 
     def scanned(self) -> list[Tensor]:
         return [self.raw_lengthscales]
+
+    def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
+        if is_untouched(self.raw_lengthscales):
+            assign(self, "raw_lengthscales", self._widths(x))
+        return self
 
 
 class MultivariateMatern(_PerOutput):
@@ -95,11 +103,8 @@ class MultivariateMatern(_PerOutput):
         mean_nu, mean_rates = (nu[:, None] + nu) / 2, (rates[:, None] + rates) / 2
         logs = mean_nu.lgamma() - mean_nu * mean_rates.log()
         weights = coupling * (logs - (logs.diagonal()[:, None] + logs.diagonal()) / 2).exp()
-        stretch, centre = (
-            self.stretch.to(x1) if self.columns > 1 else 1.0,
-            x2[..., :1, :].detach().sum(-2, keepdim=True),
-        )
-        squares = squared_distances((x1 - centre) / stretch, (x2 - centre) / stretch)
+        stretch = self.stretch.to(x1) if self.columns > 1 else 1.0
+        squares = squared_distances(*(x / stretch for x in _centred(x1, x2)))
         d = self.d
         shapes = {
             (i, j): matern(squares * mean_rates[i, j], mean_nu[i, j])
@@ -109,15 +114,14 @@ class MultivariateMatern(_PerOutput):
         rows = [torch.stack([shapes[max(i, j), min(i, j)] for j in range(d)], -1) for i in range(d)]
         return (DenseTerm(torch.stack(rows, -3) * weights[:, None]),)
 
+    def _widths(self, x: Tensor) -> Tensor:
+        return spread(x / self.stretch if self.columns > 1 else x).norm()
+
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         self.coupling.start(covariance)
         if self.columns > 1 and is_untouched(self.raw_stretch):
             assign(self, "raw_stretch", spread(x))
-        if is_untouched(self.raw_lengthscales):
-            assign(
-                self, "raw_lengthscales", spread(x / self.stretch if self.columns > 1 else x).norm()
-            )
-        return self
+        return super().start(x, covariance)
 
 
 def _gaussian_pair(lengthscales: Tensor) -> tuple[Tensor, Tensor]:
@@ -177,9 +181,7 @@ class Convolved(_PerOutput):
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         self.coupling.start(covariance)
-        if is_untouched(self.raw_lengthscales):
-            assign(self, "raw_lengthscales", self._widths(x))
-        return self
+        return super().start(x, covariance)
 
 
 class SpectralMixture(_PerOutput):
@@ -223,9 +225,8 @@ class SpectralMixture(_PerOutput):
         # Raw values count in natural units, so that an optimiser's steps suit any scale of x.
         self.raw_frequencies = nn.Parameter(torch.zeros(components, d, columns))
         self.raw_delays = nn.Parameter(torch.zeros(components, d, columns))
-        self.register_buffer(
-            "peaks", torch.arange(1.0, components + 1)[:, None, None].repeat(1, 1, columns)
-        )
+        peaks = torch.arange(1.0, components + 1)[:, None, None].repeat(1, 1, columns)
+        self.register_buffer("peaks", peaks)
         self.register_buffer("units", torch.ones(columns))
         self._cross_spectra: Tensor | None = None
 
@@ -236,9 +237,8 @@ class SpectralMixture(_PerOutput):
 
     @frequencies.setter
     def frequencies(self, value: Any) -> None:
-        self.raw_frequencies.data.copy_(
-            (torch.as_tensor(value).to(self.peaks) - self.peaks) * self.units
-        )
+        offsets = torch.as_tensor(value).to(self.peaks) - self.peaks
+        self.raw_frequencies.data.copy_(offsets * self.units)
 
     @property
     def delays(self) -> Tensor:
@@ -254,17 +254,12 @@ class SpectralMixture(_PerOutput):
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         self._check(x1, x2, copies=3 * len(self.couplings))
-        shape, centre = (
-            (len(self.couplings), self.d, x1.shape[-1]),
-            x2[..., :1, :].detach().sum(-2, keepdim=True),
-        )
-        s, t = x1 - centre, x2 - centre
+        s, t = _centred(x1, x2)
         lag = s[..., :, None, :] - t[..., None, :, :]
         powers = torch.cat([lag.square(), lag, torch.ones_like(lag[..., :1])], -1).mT
-        values = (
-            v.to(x1).expand(shape) for v in (self.lengthscales, self.frequencies, self.delays)
-        )
-        parts = zip(self.couplings, *values, strict=True)
+        shape = len(self.couplings), self.d, x1.shape[-1]
+        values = self.lengthscales, self.frequencies, self.delays
+        parts = zip(self.couplings, *(v.to(x1).expand(shape) for v in values), strict=True)
         blocks = total(self._component(s, t, powers, c(x1.dtype), *rest) for c, *rest in parts)
         return (DenseTerm(blocks.mT),)
 
@@ -282,43 +277,33 @@ class SpectralMixture(_PerOutput):
         rates, overlap = _gaussian_pair(widths)
         squares, shifts = widths.square(), delays[:, None] - delays
         means = rates / 2 * ((squares * centres)[:, None] + squares * centres)
-        overlap = (
-            overlap - rates / 8 * squares[:, None] * squares * (centres[:, None] - centres).square()
-        )
+        gaps = (centres[:, None] - centres).square()
+        overlap = overlap - rates / 8 * squares[:, None] * squares * gaps
         weights = coupling * torch.complex(overlap.sum(-1), (means * shifts).sum(-1)).exp()
         constant = (rates * shifts.square()).sum(-1, keepdim=True) / 2
         polynomial = torch.cat([rates / 2, rates * shifts, constant], -1).flatten(0, 1)
         envelope = (-polynomial @ powers).clamp_min(-90).exp().unflatten(-2, (self.d, self.d))
         left = (weights * torch.exp(1j * torch.tensordot(s, means, ([-1], [-1]))))[..., None]
-        right = torch.exp(-1j * torch.tensordot(t, means, ([-1], [-1]))).movedim(-3, -1)[
-            ..., None, :, :, :
-        ]
+        right = torch.exp(-1j * torch.tensordot(t, means, ([-1], [-1])))
+        right = right.movedim(-3, -1).unsqueeze(-4)
         if self.complex:
             return envelope * (left * right.contiguous())
-        return envelope * torch.addcmul(
-            left.real * right.real.contiguous(), left.imag, right.imag.contiguous(), value=-1
-        )
+        waves = left.real * right.real.contiguous()
+        return envelope * waves.addcmul(left.imag, right.imag.contiguous(), value=-1)
 
     def inspect(self, x: Tensor, y: Tensor) -> None:
-        if is_untouched(self.raw_frequencies) and (x.shape[1], y.shape[1]) == (
-            self.columns,
-            self.d,
-        ):
-            peaks, amplitudes = sinusoids(
-                x, y, len(self.couplings), complex=self.complex or y.is_complex()
-            )
+        fits = x.shape[1] == self.columns and y.shape[1] == self.d
+        if fits and is_untouched(self.raw_frequencies):
+            is_complex = self.complex or y.is_complex()
+            peaks, amplitudes = sinusoids(x, y, len(self.couplings), complex=is_complex)
             self.peaks.copy_(peaks[:, None])
             self.units.copy_(spread(x))
             products = amplitudes[:, :, None] * amplitudes[:, None].conj()
             self._cross_spectra = products if self.complex else products / 2
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
-        share = covariance / len(self.couplings)
+        share, found = covariance / len(self.couplings), self._cross_spectra
         for q, coupling in enumerate(self.couplings):
-            coupling.start(
-                share if self._cross_spectra is None else 0.1 * share + self._cross_spectra[q]
-            )
-        if is_untouched(self.raw_lengthscales):
-            assign(self, "raw_lengthscales", self._widths(x))
+            coupling.start(share if found is None else 0.1 * share + found[q])
         self._cross_spectra = None
-        return self
+        return super().start(x, covariance)

@@ -109,17 +109,9 @@ for _kind in Coupling, Grouped, Integral, CurveNoise, FunctionSpace, Grid:
 
 # Operator-valued kernels
 
-for _kind in (
-    Separable,
-    Scaled,
-    Modulated,
-    Signed,
-    Warped,
-    Factored,
-    VaryingMixing,
-    Stock,
-    Helmholtz,
-):
+for _kind in Scaled, Modulated, Signed, Warped, Stock:
+    declare_kernel(_kind)
+for _kind in Separable, Factored, VaryingMixing, Helmholtz, Convolved, MultivariateMatern:
     declare_kernel(_kind)
 for _kind in Congruence, InUnits:
     declare_kernel(_kind, transform=_unpacked("raw_transform"))
@@ -130,8 +122,6 @@ for _kind in CompletelyPositive, Resolvent:
 declare_kernel(Szego, h=_unpacked("raw_h"))
 declare_kernel(Sum, kernels=lambda k: [part for n, part in children(k).items() if n.isdigit()])
 declare_kernel(Lattice, Lattice.from_patches)
-declare_kernel(Convolved)
-declare_kernel(MultivariateMatern)
 declare_kernel(SpectralMixture, _spectral, free=("peaks", "units"), couplings=listed("couplings"))
 declare_kernel(Views, views=_function_or(attrgetter("columns")))
 declare_kernel(

@@ -41,6 +41,8 @@ def _term(planes: Tensor) -> Terms:
 class _Differentiated(OperatorKernel):
     """`potential` is an RBF, Matérn-3/2 or Matérn-5/2 kernel, alone or in a `ScaleKernel`."""
 
+    output_scaling: Scaling = "field"
+
     def __init__(self, potential: Kernel | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._is_default = potential is None
@@ -57,10 +59,6 @@ class _Differentiated(OperatorKernel):
     @property
     def _base(self) -> Kernel:
         return getattr(self.potential, "base_kernel", self.potential)
-
-    @property
-    def output_scaling(self) -> Scaling:
-        return "field"
 
     def _derivatives(self, x1: Tensor, x2: Tensor) -> _Derivatives:
         base, p = self._base, x1.shape[-1]
@@ -191,17 +189,13 @@ class WithGradients(_Differentiated):
         torch.Size([3, 1, 3, 3])
     """
 
-    @property
-    def output_scaling(self) -> Scaling:
-        return "value"
+    output_scaling: Scaling = "value"
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         found = self._derivatives(x1, x2)
         first = found.u * found.slope
-        top, rest = (
-            torch.cat([found.value[None], first]),
-            torch.cat([-first[:, None], found.hessian()], 1),
-        )
+        top = torch.cat([found.value[None], first])
+        rest = torch.cat([-first[:, None], found.hessian()], 1)
         return _term(torch.cat([top[None], rest]))
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:

@@ -124,20 +124,16 @@ class Multiplication(FunctionCoupling):
     ) -> None:
         super().__init__(space)
         self.function = function if callable(function) else None
-        self.register_buffer(
-            "values", None if callable(function) else as_tensor(function, "function")
-        )
+        values = None if callable(function) else as_tensor(function, "function")
+        self.register_buffer("values", values)
         self.at_nodes()
 
     def at_nodes(self) -> Tensor:
         nodes = self.space.nodes
         points = follow(nodes[:, None], self)
         h = self.values if self.function is None else apply_to_points(self.function, points)
-        if (
-            h.numel() not in (1, len(nodes))
-            or h.is_complex()
-            or not ((h >= 0) & h.isfinite()).all()
-        ):
+        is_valid = not h.is_complex() and ((h >= 0) & h.isfinite()).all()
+        if not is_valid or h.numel() not in (1, len(nodes)):
             raise ValueError(f"function must be finite and ≥ 0 at each of the {len(nodes)} nodes.")
         return torch.diag(h.flatten().to(nodes.device) / self.space.weights)
 

@@ -52,6 +52,7 @@ class Lattice(OperatorKernel):
         torch.Size([2, 1, 3, 3])
     """
 
+    output_scaling: Scaling = "shared"
     lengthscale = Constrained()
     outputscale = Constrained()
     remainder = Constrained()
@@ -105,10 +106,6 @@ class Lattice(OperatorKernel):
         add_parameter(self, "lengthscale", int(orbits.max()) + 1)
         add_parameter(self, "outputscale")
         add_parameter(self, "remainder")
-
-    @property
-    def output_scaling(self) -> Scaling:
-        return "shared"
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -197,8 +194,7 @@ def _patches(ends: Tensor, radius: float) -> tuple[Tensor, Tensor]:
         raise ValueError("The edges have few surroundings in common; positions must be regular.")
     neighbours = torch.full((4, count, len(places)), count)
     neighbours[torch.arange(4)[:, None], own, place.view(4, -1)] = other
-    places[:, 4] *= places[:, 1].sign() * places[:, 2].sign() + (places[:, 1:3] == 0).any(1) * (
-        places[:, 4].sign()
-    )
+    on_axis = (places[:, 1:3] == 0).any(1)
+    places[:, 4] *= places[:, 1].sign() * places[:, 2].sign() + on_axis * places[:, 4].sign()
     places[:, 1:3] = places[:, 1:3].abs()
     return neighbours, places.unique(dim=0, return_inverse=True)[1]

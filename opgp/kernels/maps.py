@@ -246,10 +246,8 @@ class Szego(MatrixKernel):
         return products
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        left, right = (
-            self._contractions(x1).mH[..., None, :, :],
-            self._contractions(x2)[..., None, :, :, :],
-        )
+        left = self._contractions(x1).mH[..., None, :, :]
+        right = self._contractions(x2)[..., None, :, :, :]
         blocks = identity(self.m, left) + left @ right
         for _ in range(_DOUBLINGS):
             left, right = left @ left, right @ right

@@ -11,7 +11,7 @@ from .._utils.arrays import ArrayLike, as_tensor, deviations, pack, spread, unpa
 from .._utils.modules import apply_to_points
 from ..linalg.matrices import diagonal, identity, mm, sandwich, squared_modulus
 from ..linalg.terms import DenseTerm, FactoredTerm, SeparableTerm, Term, Terms, total
-from .algebra import OperatorKernel, require_scalar
+from .algebra import OperatorKernel, latent_covariance, require_scalar
 from .base import Scaling
 from .couplings import Isotropic, as_coupling
 from .covariance import Coupling, Covariance
@@ -47,6 +47,7 @@ class OrthogonalMixing(OperatorKernel):
         torch.Size([5, 2])
     """
 
+    output_scaling: Scaling = "field"
     variances = Constrained()
 
     def __init__(
@@ -61,10 +62,6 @@ class OrthogonalMixing(OperatorKernel):
         add_parameter(self, "variances", len(latents))
         self.raw_rotation = nn.Parameter(torch.zeros(d, len(latents), 2 if complex else 1))
         self.register_buffer("frame", pack(torch.eye(d) * (1 + 0j if complex else 1)).clone())
-
-    @property
-    def output_scaling(self) -> Scaling:
-        return "field"
 
     def _directions(self, dtype: torch.dtype) -> Tensor:
         """Householder reflections of the starting frame, made orthonormal at this precision."""
@@ -97,10 +94,8 @@ class OrthogonalMixing(OperatorKernel):
         for latent in self.latents:
             start_scalar(latent, x)
         if is_untouched(self.raw_rotation):
-            frame = unpack(self.frame)
-            self.frame.copy_(
-                pack(torch.linalg.eigh(covariance.to(frame.dtype)).eigenvectors.flip(1))
-            )
+            axes = torch.linalg.eigh(covariance.to(unpack(self.frame).dtype)).eigenvectors
+            self.frame.copy_(pack(axes.flip(1)))
         if is_untouched(self.raw_variances):
             assign(self, "raw_variances", diagonal(sandwich(self.directions.mH, covariance)).real)
         return self
@@ -125,15 +120,12 @@ class AffineMixing(nn.Module):
         torch.Size([3, 2, 2])
     """
 
-    centre: Tensor
-    spread: Tensor
-    units: Tensor
-
     def __init__(self, columns: int, d: int) -> None:
         super().__init__()
         self.slopes = nn.Parameter(torch.zeros(columns, d, d))
-        for name, size in {"centre": columns, "spread": columns, "units": d}.items():
-            self.register_buffer(name, torch.full((size,), float(name != "centre")))
+        self.centre = nn.Buffer(torch.zeros(columns))
+        self.spread = nn.Buffer(torch.ones(columns))
+        self.units = nn.Buffer(torch.ones(d))
 
     def forward(self, x: Tensor) -> Tensor:
         """Evaluates A.
@@ -145,9 +137,8 @@ class AffineMixing(nn.Module):
             A at each point, (n, d, d).
         """
         slopes = self.slopes * self.units[:, None] / self.units
-        return identity(len(slopes[0]), slopes) + torch.tensordot(
-            (x - self.centre) / self.spread, slopes, 1
-        )
+        z = (x - self.centre) / self.spread
+        return identity(len(self.units), slopes) + torch.tensordot(z, slopes, 1)
 
 
 class VaryingMixing(OperatorKernel):
@@ -199,9 +190,8 @@ class VaryingMixing(OperatorKernel):
         if isinstance(term, FactoredTerm):
             return FactoredTerm(mm(left, term.left), mm(right, term.right))
         if isinstance(term, SeparableTerm):
-            return FactoredTerm(mm(left, term.coupling[..., None, :, :]), right).hadamard(
-                term.kernel
-            )
+            outputs = FactoredTerm(mm(left, term.coupling[..., None, :, :]), right)
+            return outputs.hadamard(term.kernel)
         return DenseTerm(term.dense()).congruence(left, right)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
@@ -210,12 +200,10 @@ class VaryingMixing(OperatorKernel):
             self.mixing.spread.copy_(spread(x))
             self.mixing.units.copy_(deviations(covariance))
         matrices = apply_to_points(self.mixing, x)
-        inner = sandwich(torch.linalg.pinv(matrices.mean(0)), covariance)
-        inner = 0.9 * inner + 0.1 * torch.diag(deviations(inner).square())
+        inner = latent_covariance(matrices.mean(0), covariance)
         reached = sandwich(matrices, inner).mean(0).trace().real
-        self.kernel = self.kernel.started(
-            x, inner * (covariance.trace().real / reached).nan_to_num(1, 1)
-        )
+        gain = (covariance.trace().real / reached).nan_to_num(1, 1)
+        self.kernel = self.kernel.started(x, inner * gain)
         return self
 
 
@@ -243,6 +231,8 @@ class Views(OperatorKernel):
         >>> kernel.blocks([[1.0, 2.0]], [[2.0, 1.0]])[0, 0, 0, 1].item()
         1.0
     """
+
+    output_scaling: Scaling = "shared"
 
     def __init__(
         self,
@@ -272,10 +262,6 @@ class Views(OperatorKernel):
             matrices = identity(matrices.shape[1], matrices)[matrices.long()]
         self.register_buffer("group", matrices)
 
-    @property
-    def output_scaling(self) -> Scaling:
-        return "shared"
-
     def _orbits(self, x: Tensor) -> Tensor:
         """(g, ..., n, d, q)."""
         if self.function is not None:
@@ -286,22 +272,18 @@ class Views(OperatorKernel):
             raise ValueError(f"views names column {self.columns.max()}, but x has {x.shape[-1]}.")
         else:
             views = nn.functional.pad(x, (0, 1))[..., self.columns]
-        return (
-            views[None]
-            if self.group is None
-            else torch.stack([views @ g.T for g in self.group.to(x)])
-        )
+        if self.group is None:
+            return views[None]
+        return torch.stack([views @ g.T for g in self.group.to(x)])
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         left, right = self._orbits(x1), self._orbits(x2)
         pairs = ((a.flatten(-3, -2), b.flatten(-3, -2)) for a in left for b in right)
         values = total(scalar_gram(self.base_kernel, a, b) for a, b in pairs) / len(left) ** 2
         blocks = values.reshape(*values.shape[:-2], *left.shape[-3:-1], *right.shape[-3:-1])
-        return (
-            DenseTerm(
-                blocks if self.coupling is None else blocks * self.coupling(x1.dtype)[:, None]
-            ),
-        )
+        if self.coupling is not None:
+            blocks = blocks * self.coupling(x1.dtype)[:, None]
+        return (DenseTerm(blocks),)
 
     def start(self, x: Tensor, covariance: Tensor) -> OperatorKernel:
         if self.coupling is not None:

@@ -25,10 +25,8 @@ class Constrained:
     def __set__(self, module: Any, value: ArrayLike) -> None:
         raw, constraint = getattr(module, self.raw), getattr(module, f"{self.raw}_constraint")
         wanted: Tensor = as_tensor(value, self.name).detach().to(raw)
-        if any(
-            a not in (1, b)
-            for a, b in zip_longest(wanted.shape[::-1], raw.shape[::-1], fillvalue=1)
-        ):
+        sizes = zip_longest(wanted.shape[::-1], raw.shape[::-1], fillvalue=1)
+        if any(given not in (1, own) for given, own in sizes):
             raise ValueError(
                 f"{self.name} must have shape {tuple(raw.shape)}, not {tuple(wanted.shape)}."
             )

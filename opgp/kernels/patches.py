@@ -33,11 +33,8 @@ def _tiles(rows: Tensor, images: Tensor, half: bool) -> Iterator[tuple[slice, sl
     """Rows, columns and the distances there. If `half`, columns stop at the end of the rows."""
     for part in slices(rows.shape[-2], max(16, _TILE // max(images[..., 0].numel(), 1))):
         columns = slice(part.stop if half else None)
-        yield (
-            part,
-            columns,
-            (rows[..., part, :] @ images[..., columns, :].mT).clamp_(0, 8e3).sqrt_(),
-        )
+        squares = rows[..., part, :] @ images[..., columns, :].mT
+        yield part, columns, squares.clamp_(0, 8e3).sqrt_()
 
 
 class _Averaged(torch.autograd.Function):

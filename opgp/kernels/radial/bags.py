@@ -77,29 +77,20 @@ def _as_bag(item: ArrayLike, name: str) -> Measures:
     m, p = points.shape
     if not m:
         raise ValueError(f"{name} is an empty sample.")
-    weights = (
-        points.new_full((m,), 1 / m)
-        if item.weights is None
-        else as_weights(item.weights, f"The weights of {name}", points)
-    )
+    weights = points.new_full((m,), 1 / m)
+    if item.weights is not None:
+        weights = as_weights(item.weights, f"The weights of {name}", points)
     if item.covariances is None:
         return Measures(weights, points, None)
-    covariances = as_covariance(item.covariances, f"The covariances of {name}", batched=True).to(
-        points
-    )
+    covariances = as_covariance(item.covariances, f"The covariances of {name}", batched=True)
     if covariances.shape != (m, p, p):
         raise ValueError(f"The covariances of {name} must have shape {(m, p, p)}.")
-    return Measures(weights, points, covariances)
+    return Measures(weights, points, covariances.to(points))
 
 
 def is_packed(x: ArrayLike) -> bool:
-    return (
-        isinstance(x, Tensor)
-        and x.ndim >= 2
-        and x.shape[-1] > 3
-        and x.numel() > 0
-        and bool((x[..., 0] == _MARK).all())
-    )
+    is_table = isinstance(x, Tensor) and x.ndim >= 2 and x.numel() > 0
+    return is_table and x.shape[-1] > 3 and bool((x[..., 0] == _MARK).all())
 
 
 def pack_bags(x: ArrayLike, name: str) -> Tensor:

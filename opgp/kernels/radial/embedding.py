@@ -18,22 +18,25 @@ from .bags import Measures
 Tile = Callable[[Measures, Measures], Tensor]
 
 
-def inner_products(tile: Tile, first: Measures, second: Measures, atoms: int = 1024) -> Tensor:
-    """`tile` on blocks of about `atoms` atoms a side. If `second` is `first`, on half of them."""
-    rows, columns = (
-        list(slices(len(m.weights), atoms // m.weights.shape[1])) for m in (first, second)
-    )
-    left, right = [first.take(r) for r in rows], [second.take(c) for c in columns]
+def _groups(measures: Measures, atoms: int) -> list[Measures]:
+    """Runs of consecutive measures, each with about so many atoms."""
+    count, size = measures.weights.shape
+    return [measures.take(rows) for rows in slices(count, atoms // size)]
+
+
+def inner_products(tile: Tile, first: Measures, second: Measures | None) -> Tensor:
+    """`tile` on all pairs, block by block. If `second` is `first`, half of the blocks are mirrored.
+
+    If `second` is None, it gives only each measure's product with itself.
+    """
+    if second is None:
+        return torch.cat([tile(a, a).diagonal().movedim(-1, 0) for a in _groups(first, 256)])
+    right = _groups(second, 1024)
     blocks: list[list[Tensor]] = []
-    for i, a in enumerate(left):
+    for i, a in enumerate(_groups(first, 1024)):
         mirrored = [row[i].transpose(0, 1) for row in blocks] if second is first else []
         blocks.append(mirrored + [tile(a, b) for b in right[len(mirrored) :]])
     return torch.cat([torch.cat(row, 1) for row in blocks])
-
-
-def squared_norms(tile: Tile, measures: Measures, atoms: int = 256) -> Tensor:
-    parts = map(measures.take, slices(len(measures.weights), atoms // measures.weights.shape[1]))
-    return torch.cat([tile(part, part).diagonal().movedim(-1, 0) for part in parts])
 
 
 def _in_pieces(tile: Tile, a: Measures, b: Measures) -> Tensor:
@@ -52,23 +55,20 @@ def _weigh(values: Tensor, a: Measures, b: Measures) -> Tensor:
 
 
 def any_kernel(kernel: Kernel) -> Tile:
-    """Each tile is evaluated again in the backward pass, and not kept."""
+    """For a scalar GPyTorch kernel, between samples."""
 
     def tile(a: Measures, b: Measures) -> Tensor:
         if a.covariances is not None or b.covariances is not None:
             raise ValueError("Gaussians have a closed form only under RBFKernel or Fourier.")
         return _weigh(scalar_gram(kernel, a.points.flatten(0, 1), b.points.flatten(0, 1)), a, b)
 
-    return partial(_in_pieces, _recomputed(tile))
+    return _recomputed(tile)
 
 
 def _recomputed(tile: Tile) -> Tile:
-    def wrapped(a: Measures, b: Measures) -> Tensor:
-        return (
-            checkpoint(tile, a, b, use_reentrant=False) if torch.is_grad_enabled() else tile(a, b)
-        )
-
-    return wrapped
+    """`tile` in pieces, each of which is evaluated again in the backward pass, and not kept."""
+    piece = partial(checkpoint, tile, use_reentrant=False) if torch.is_grad_enabled() else tile
+    return partial(_in_pieces, piece)
 
 
 def _gaussians(a: Measures, b: Measures) -> Tensor:
@@ -86,7 +86,7 @@ def _gaussians(a: Measures, b: Measures) -> Tensor:
 def unit_gaussian(first: Measures, second: Measures) -> Tile:
     """For k = exp(-‖x - y‖²/2), between samples or Gaussians."""
     if first.covariances is not None or second.covariances is not None:
-        return partial(_in_pieces, _recomputed(_gaussians))
+        return _recomputed(_gaussians)
     kernel = RBFKernel().to(first.points).requires_grad_(False)
     kernel.lengthscale = 1.0
     return any_kernel(kernel)
@@ -116,7 +116,7 @@ class _Rbf(torch.autograd.Function):
     def forward(ctx: Any, lengthscale: Tensor, first: Measures, second: Measures | None) -> Tensor:
         moments, scratch = ctx.needs_input_grad[0], first.points.new_empty(0)
         tile = partial(_in_pieces, partial(_with_moments, moments=moments, scratch=scratch))
-        sums = squared_norms(tile, first) if second is None else inner_products(tile, first, second)
+        sums = inner_products(tile, first, second)
         ctx.jacobian, ctx.shape = sums[..., 1:], lengthscale.shape
         ctx.save_for_backward(lengthscale)
         return sums[..., 0].clone()

@@ -1,5 +1,6 @@
 """A distance and a profile make a kernel."""
 
+from collections.abc import Callable
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +26,10 @@ class Verdict(NamedTuple):
     reason: str
 
 
+def _same(a: Tensor, b: Tensor) -> bool:
+    return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
+
+
 class Memory:
     """The last few results of a costly function. Copies share it, and pickles drop it."""
 
@@ -37,20 +42,18 @@ class Memory:
     def __reduce__(self) -> tuple:
         return Memory, ()
 
-    def recall(self, key: list[Tensor]) -> Tensor | None:
+    def recall(self, key: list[Tensor], compute: Callable[[], Tensor]) -> Tensor:
+        """The result for the tensors of `key`, computed unless it is kept and needs no gradient."""
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in key):
+            return compute()
         for i, (old, value) in enumerate(self.entries):
-            pairs = zip(old, key, strict=True)
-            if all(
-                (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b) for a, b in pairs
-            ):
+            if all(_same(a, b) for a, b in zip(old, key, strict=True)):
                 self.entries.append(self.entries.pop(i))
                 return value
-        return None
-
-    def keep(self, key: list[Tensor], value: Tensor) -> None:
-        if value.requires_grad or value.is_inference() or len(value) < 8:
-            return
-        self.entries = [*self.entries[-3:], ([tensor.clone() for tensor in key], value)]
+        value = compute()
+        if len(value) >= 8 and not (value.requires_grad or value.is_inference()):
+            self.entries = [*self.entries[-3:], ([tensor.clone() for tensor in key], value)]
+        return value
 
 
 class Distance(gpytorch.Module):
@@ -116,15 +119,10 @@ class Distance(gpytorch.Module):
         """
         if x1.ndim > 2 or x2.ndim > 2:
             return self._batched(x1, x2)
-        if not (x1.requires_grad or x2.requires_grad) and torch.equal(x1, x2):
-            x2 = x1
-        key = [x1, *self.parameters(), *self.buffers()]
-        if x2 is not x1 or (torch.is_grad_enabled() and any(t.requires_grad for t in key)):
+        if x2 is not x1 and (x1.requires_grad or x2.requires_grad or not torch.equal(x1, x2)):
             return self.forward(x1, x2)
-        if (value := self._memory.recall(key)) is None:
-            value = self.forward(x1, x1)
-            self._memory.keep(key, value)
-        return value
+        key = [x1, *self.parameters(), *self.buffers()]
+        return self._memory.recall(key, lambda: self.forward(x1, x1))
 
     def _batched(self, x1: Tensor, x2: Tensor) -> Tensor:
         batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
@@ -163,9 +161,8 @@ class OnDistance(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
         if not diag:
             return self.values(x1, x2)
-        return self.values(*(x.movedim(-2, 0)[..., None, :] for x in (x1, x2)))[..., 0, 0].movedim(
-            0, -1
-        )
+        x1, x2 = (x.movedim(-2, 0)[..., None, :] for x in (x1, x2))
+        return self.values(x1, x2)[..., 0, 0].movedim(0, -1)
 
     def __call__(self, x1: ArrayLike, x2: ArrayLike | None = None, **params: Any) -> Any:
         inputs = [self.encode(x, batched=True) for x in (x1, x2) if x is not None]

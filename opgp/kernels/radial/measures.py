@@ -22,7 +22,7 @@ from ..scalar import squared_distances
 from ..start import assign, has_open_lengthscale
 from .bags import Bag, Measures, is_packed, pack_bags, unpack_bags
 from .curves import from_inner_products, strictly_positive
-from .embedding import Tile, any_kernel, inner_products, rbf_products, squared_norms, unit_gaussian
+from .embedding import any_kernel, inner_products, rbf_products, unit_gaussian
 from .kernel import Distance, Verdict, typical
 
 
@@ -54,22 +54,14 @@ def _mmd(products: Callable[[Measures, Any], Tensor], first: Measures, second: M
     return from_inner_products(norms[0], norms[1], cross)
 
 
-def _tiled_mmd(tile: Tile, first: Measures, second: Measures) -> Tensor:
-    def products(a: Measures, b: Measures | None) -> Tensor:
-        return squared_norms(tile, a) if b is None else inner_products(tile, a, b)
-
-    return _mmd(products, first, second)
-
-
 def _mapped(matrix: Tensor, first: Measures, second: Measures) -> tuple[Measures, Measures]:
     """Both, centred alike and then multiplied by `matrix`."""
     centre = second.points[:, 0].detach().mean(0)
 
     def apply(m: Measures) -> Measures:
         points = ((m.points - centre) * (m.weights[..., None] != 0)) @ matrix.T
-        return Measures(
-            m.weights, points, None if m.covariances is None else sandwich(matrix, m.covariances)
-        )
+        spread = None if m.covariances is None else sandwich(matrix, m.covariances)
+        return Measures(m.weights, points, spread)
 
     result = apply(first)
     return result, result if second is first else apply(second)
@@ -93,7 +85,7 @@ def _gaussian_mmd(
     plain = all(m.covariances is None and not m.points.requires_grad for m in (a, b))
     if not plain or max(a.points.abs().max(), b.points.abs().max()) > 50:
         a, b = _mapped(matrix, first, second)
-        return _tiled_mmd(unit_gaussian(a, b), a, b)
+        return _mmd(partial(inner_products, unit_gaussian(a, b)), a, b)
     lengthscale = matrix.new_ones(1, 1) if lengthscale is None else lengthscale
     return _mmd(partial(rbf_products, lengthscale), a, b)
 
@@ -131,14 +123,13 @@ class MeanEmbedding(OnMeasures):
 
     def start(self, x: Tensor) -> None:
         for part in self.kernel.modules():
-            if has_open_lengthscale(part) or (
-                self._is_default and part is self.kernel and not part.raw_lengthscale.any()
-            ):
+            is_default = self._is_default and part is self.kernel
+            if has_open_lengthscale(part) or (is_default and not part.raw_lengthscale.any()):
                 assign(part, "raw_lengthscale", _typical_square(x).sqrt())
 
     def squares(self, first: Measures, second: Measures) -> Tensor:
         if type(self.kernel) is not RBFKernel or self.kernel.active_dims is not None:
-            return _tiled_mmd(any_kernel(self.kernel), first, second)
+            return _mmd(partial(inner_products, any_kernel(self.kernel)), first, second)
         lengthscale = self.kernel.lengthscale.to(first.points)
         matrix = identity(first.points.shape[2], lengthscale) / lengthscale
         return _gaussian_mmd(matrix, first, second, lengthscale)
@@ -174,9 +165,8 @@ class Fourier(OnMeasures):
         self._is_default, covariance = covariance is None, 1.0 if covariance is None else covariance
         matrix = as_covariance(torch.atleast_2d(as_tensor(covariance, "covariance")), "covariance")
         self.register_buffer("covariance", matrix)
-        self.register_buffer(
-            "frequencies", None if frequencies is None else as_inputs(frequencies, "frequencies")
-        )
+        omega = None if frequencies is None else as_inputs(frequencies, "frequencies")
+        self.register_buffer("frequencies", omega)
 
     @property
     def characteristic(self) -> Verdict:
@@ -198,9 +188,7 @@ class Fourier(OnMeasures):
             if m.covariances is not None:
                 sizes = sizes * (-((omega @ m.covariances[rows]) * omega).sum(-1) / 2).exp()
             angles = m.points[rows] @ omega.T
-            parts.append(
-                torch.cat([(sizes * angles.cos()).sum(1), (sizes * angles.sin()).sum(1)], 1)
-            )
+            parts.append(torch.cat([(sizes * f(angles)).sum(1) for f in (torch.cos, torch.sin)], 1))
         return torch.cat(parts) / len(omega) ** 0.5
 
     def squares(self, first: Measures, second: Measures) -> Tensor:
@@ -251,27 +239,21 @@ def _spectral_measure(kernel: Kernel, p: int) -> Bag:
     return Bag(means, weights / weights.sum(), torch.diag_embed(variances))
 
 
-def _spectrum(kernel: Kernel, p: int) -> tuple[Tensor, Tensor, Tensor]:
+def _spectrum(kernel: Kernel, p: int) -> tuple[Tensor, ...]:
     """As a mixture of Gaussians: weights (M,), means and variances (M, p)."""
     if type(kernel) is ScaleKernel:
         weights, means, variances = _spectrum(kernel.base_kernel, p)
         return kernel.outputscale * weights, means, variances
     if type(kernel) is AdditiveKernel:
-        weights, means, variances = map(
-            torch.cat, zip(*(_spectrum(k, p) for k in kernel.kernels), strict=True)
-        )
-        return weights, means, variances
+        parts = [_spectrum(part, p) for part in kernel.kernels]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
     if kernel.active_dims is not None or kernel.ard_num_dims not in (None, p):
         raise ValueError(f"The kernels of x must see all {p} dimensions of covariance.")
     if type(kernel) is SpectralMixtureKernel and p == 1:
-        means, scales = (
-            2 * math.pi * t[:, 0].double() for t in (kernel.mixture_means, kernel.mixture_scales)
-        )
-        return (
-            kernel.mixture_weights.double().repeat(2) / 2,
-            torch.cat([means, -means]),
-            scales.square().repeat(2, 1),
-        )
+        means = math.tau * kernel.mixture_means[:, 0].double()
+        scales = math.tau * kernel.mixture_scales[:, 0].double()
+        weights = kernel.mixture_weights.double().repeat(2) / 2
+        return weights, torch.cat([means, -means]), scales.square().repeat(2, 1)
     if type(kernel) not in (RBFKernel, MaternKernel):
         raise TypeError(
             f"The spectral measure of {type(kernel).__name__} is not known; pass a Bag."
@@ -280,10 +262,8 @@ def _spectrum(kernel: Kernel, p: int) -> tuple[Tensor, Tensor, Tensor]:
     weights = variances.new_ones(1)
     if type(kernel) is MaternKernel:  # the variance is ν/G, for G ~ Gamma(ν); a rule in log G
         logs = torch.arange(-20 / kernel.nu, 4, 0.4).to(variances)
-        weights, variances = (
-            (kernel.nu * logs - logs.exp()).softmax(0),
-            variances * kernel.nu / logs.exp()[:, None],
-        )
+        weights = (kernel.nu * logs - logs.exp()).softmax(0)
+        variances = variances * kernel.nu / logs.exp()[:, None]
     return weights, torch.zeros_like(variances), variances
 
 

@@ -58,10 +58,7 @@ class Monge(OnMeasures):
     @property
     def characteristic(self) -> Verdict:
         if self.exact:
-            return Verdict(
-                "yes",
-                "Example 5.1, in one dimension; in more, only approximately",
-            )
+            return Verdict("yes", "Example 5.1, in one dimension; in more, only approximately")
         return Verdict(
             "no", "Example 5.1 fails: finitely many reference points merge some measures"
         )
@@ -73,12 +70,13 @@ class Monge(OnMeasures):
             reference = SobolEngine(p, scramble=True, seed=0).draw(self.count, dtype=torch.float64)
         if reference.shape[1] != p:
             raise ValueError(f"reference has {reference.shape[1]} dimensions, but x has {p}.")
-        key = [measures.weights, measures.points, reference]
-        if measures.points.requires_grad or (maps := self._plans.recall(key)) is None:
+
+        def maps() -> Tensor:
             pairs = zip(measures.weights, measures.points, strict=True)
-            maps = torch.stack([_map(reference, x[w > 0], w[w > 0]).flatten() for w, x in pairs])
-            self._plans.keep(key, maps)
-        return maps / len(reference) ** 0.5
+            return torch.stack([_map(reference, x[w > 0], w[w > 0]).flatten() for w, x in pairs])
+
+        key = [measures.weights, measures.points, reference]
+        return self._plans.recall(key, maps) / len(reference) ** 0.5
 
     def squares(self, first: Measures, second: Measures) -> Tensor:
         on_a_line = self.exact and first.points.shape[2] == 1
@@ -105,10 +103,8 @@ def _map(reference: Tensor, points: Tensor, weights: Tensor) -> Tensor:
     # Moving or stretching the target leaves the optimal plan as it is.
     centred = (points - points.mean(0)).detach().double().cpu()
     cost = -(reference.double().cpu() @ centred.T / centred.abs().max().clamp_min(1e-300)).numpy()
-    uniform = np.full(len(cost), 1 / len(cost))
-    plan, log = ot.emd(
-        uniform, masses / masses.sum(), cost - cost.min(), numItermax=10**8, log=True
-    )
+    uniform, masses = np.full(len(cost), 1 / len(cost)), masses / masses.sum()
+    plan, log = ot.emd(uniform, masses, cost - cost.min(), numItermax=10**8, log=True)
     if log["warning"]:
         raise RuntimeError(f"The transport plan was not found: {log['warning']}")
     return len(cost) * torch.from_numpy(plan).to(points) @ points
@@ -123,9 +119,8 @@ def _quantile_squares(first: Measures, second: Measures) -> Tensor:
         return values, levels / levels[:, -1:]
 
     sides = steps(first), steps(second)
-    levels = (
-        torch.cat([side[1].flatten() for side in sides] + [sides[0][1].new_zeros(1)]).sort().values
-    )
+    levels = torch.cat([side[1].flatten() for side in sides])
+    levels = torch.cat([levels, levels.new_zeros(1)]).sort().values
     keep = torch.cat([levels.diff() > 1e-14, levels.new_ones(1, dtype=torch.bool)])
     edges = levels[keep]
     middles, widths = (edges[1:] + edges[:-1]) / 2, edges.diff().to(first.points.dtype)
