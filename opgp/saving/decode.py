@@ -59,10 +59,9 @@ class Decoder:
             case "tensor" | "parameter" | "frozen":
                 if content not in self._tensors:
                     tensor = torch.from_numpy(self._arrays[content])
-                    trained = kind == "parameter"
-                    self._tensors[content] = (
-                        tensor if kind == "tensor" else nn.Parameter(tensor, trained)
-                    )
+                    if kind != "tensor":
+                        tensor = nn.Parameter(tensor, requires_grad=kind == "parameter")
+                    self._tensors[content] = tensor
                 return self._tensors[content]
         raise KeyError(kind)
 
@@ -142,10 +141,8 @@ def _family(module: nn.Module) -> type:
 def _assign(module: Any, name: str, value: Any, declared: Declaration) -> None:
     """Replaces a submodule, parameter or buffer by one like it, or adds one under a new name."""
     held = members(module)
-    old, is_free = (
-        held.get(name),
-        name == "active_dims" or name.rstrip("_0123456789") in declared.free,
-    )
+    old = held.get(name)
+    is_free = name == "active_dims" or name.rstrip("_0123456789") in declared.free
     if name not in held:
         fits = _is_vacant(module, name) and isinstance(value, nn.Module | Tensor)
     elif isinstance(old, nn.Module):

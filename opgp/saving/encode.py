@@ -1,6 +1,7 @@
 """Objects as JSON and arrays."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -37,11 +38,8 @@ class Own:
     state: dict[str, Any] | None
 
 
-@dataclass
-class Accessor:
-    """The method of this name, by which a prior reaches a parameter."""
-
-    name: str
+class Accessor(SimpleNamespace):
+    """Stands for the method called `__name__`, by which a prior reaches a parameter."""
 
 
 class Encoder:
@@ -54,9 +52,8 @@ class Encoder:
         self.objects: list[dict[str, Any]] = []
         self.arrays: list[np.ndarray] = []
         self._own = own
-        self._seen: dict[
-            int, tuple[Any, Any]
-        ] = {}  # It keeps the objects, so that ids stay theirs.
+        # It keeps the objects, so that their ids stay theirs.
+        self._seen: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value
@@ -124,9 +121,8 @@ class Encoder:
         """A method of GPyTorch's is written as the name of the parameter that it reaches."""
         node = {"name": name, "prior": prior}
         for key, ending, function in zip(("read", "set"), ACCESSORS, functions, strict=True):
-            method = Accessor(function.__name__) if is_accessor(function) else function
-            is_method = isinstance(method, Accessor)
-            node[key] = method.name[1:].removesuffix(ending) if is_method else function
+            is_method = isinstance(function, Accessor) or is_accessor(function)
+            node[key] = function.__name__[1:].removesuffix(ending) if is_method else function
         return self._named(node)
 
 

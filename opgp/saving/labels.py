@@ -7,7 +7,6 @@ import contextlib
 import datetime as dt
 import decimal
 import fractions
-import inspect
 import sys
 import uuid
 import warnings
@@ -33,8 +32,34 @@ _AS_TEXT: dict[type, Callable[[str], Any]] = {
 
 def describe(value: Any) -> Call:
     """A scalar or an index as a `Call`. It raises a `TypeError` for anything else."""
-    for kind, arguments in _candidates(value):
-        return Call(kind, arguments)
+    if (pd := sys.modules.get("pandas")) is not None:
+        if isinstance(value, pd.Index):
+            kind, arguments = _index(pd, value)
+            return Call(f"pandas.{kind}", arguments | {"names": label(tuple(value.names))})
+        if isinstance(value, pd.Interval):
+            ends = value.left, value.right
+            return Call("pandas.Interval", {"ends": ends, "closed": value.closed})
+        if value is pd.NaT or value is pd.NA:
+            return Call("pandas.missing", {"time": value is pd.NaT})
+        if isinstance(value, pd.Timestamp | pd.Timedelta | pd.Period):
+            return Call("pandas.scalar", {"index": pd.Index([value])})
+    if isinstance(value, np.str_ | np.bytes_):
+        return Call("numpy.text", {"value": label(value.item())})
+    if isinstance(value, np.generic) and value.dtype.kind in "biufcmM":
+        return Call("numpy.scalar", _packed(np.array([value])))
+    if isinstance(value, dt.datetime):
+        text, zone = value.replace(tzinfo=None).isoformat(), _zone_name(value)
+        return Call("python.datetime", {"text": text, "zone": zone, "fold": value.fold})
+    if isinstance(value, dt.timedelta):
+        return Call("python.timedelta", {"microseconds": value // dt.timedelta.resolution})
+    if isinstance(value, fractions.Fraction):
+        return Call("python.Fraction", {"ratio": value.as_integer_ratio()})
+    if isinstance(value, bytes):
+        return Call("python.bytes", {"text": value.hex()})
+    if isinstance(value, frozenset):
+        return Call("python.frozenset", {"items": label(tuple(value))})
+    if type(value) in _AS_TEXT:
+        return Call(f"python.{type(value).__name__}", {"text": str(value)})
     raise TypeError(f"The model holds a {type(value).__name__}, which cannot be saved.")
 
 
@@ -49,37 +74,6 @@ def label(value: Any) -> Any:
     except TypeError:
         warnings.warn(f"A label of type {type(value).__name__} is saved as text.", stacklevel=2)
         return str(value)
-
-
-def _candidates(value: Any) -> Any:
-    """Types and arguments that describe `value`, the most specific first."""
-    if (pd := sys.modules.get("pandas")) is not None:
-        if isinstance(value, pd.Index):
-            kind, arguments = _index(pd, value)
-            yield f"pandas.{kind}", arguments | {"names": label(tuple(value.names))}
-        if isinstance(value, pd.Interval):
-            yield "pandas.Interval", {"ends": (value.left, value.right), "closed": value.closed}
-        if value is pd.NaT or value is pd.NA:
-            yield "pandas.missing", {"time": value is pd.NaT}
-        if isinstance(value, pd.Timestamp | pd.Timedelta | pd.Period):
-            yield "pandas.scalar", {"index": pd.Index([value])}
-    if isinstance(value, np.str_ | np.bytes_):
-        yield "numpy.text", {"value": label(value.item())}
-    if isinstance(value, np.generic) and value.dtype.kind in "biufcmM":
-        yield "numpy.scalar", _packed(np.array([value]))
-    if isinstance(value, dt.datetime):
-        text, zone = value.replace(tzinfo=None).isoformat(), _zone_name(value)
-        yield "python.datetime", {"text": text, "zone": zone, "fold": value.fold}
-    if isinstance(value, dt.timedelta):
-        yield "python.timedelta", {"microseconds": value // dt.timedelta.resolution}
-    if isinstance(value, fractions.Fraction):
-        yield "python.Fraction", {"ratio": value.as_integer_ratio()}
-    if isinstance(value, bytes):
-        yield "python.bytes", {"text": value.hex()}
-    if isinstance(value, frozenset):
-        yield "python.frozenset", {"items": label(tuple(value))}
-    if type(value) in _AS_TEXT:
-        yield f"python.{type(value).__name__}", {"text": str(value)}
 
 
 def _index(pd: Any, index: Any) -> tuple[str, dict[str, Any]]:
@@ -107,17 +101,15 @@ def _index(pd: Any, index: Any) -> tuple[str, dict[str, Any]]:
 def _frequency(offset: Any) -> Call | None:
     if offset is None:
         return None
+    kind = type(offset).__name__
     options = {name: value for name, value in offset.kwds.items() if name != "calendar"}
     options |= {"n": offset.n, "normalize": offset.normalize}
-    try:
-        same = _offset(sys.modules["pandas"], type(offset).__name__, options) == offset
-        with warnings.catch_warnings(action="error"):
-            options = {name: label(value) for name, value in options.items()}
-    except (KeyError, TypeError, ValueError, UserWarning):
-        same = False
-    return (
-        Call("pandas.offset", {"name": type(offset).__name__, "options": options}) if same else None
-    )
+    with contextlib.suppress(KeyError, TypeError, ValueError, UserWarning):
+        if _offset(sys.modules["pandas"], kind, options) == offset:
+            with warnings.catch_warnings(action="error"):
+                options = {name: label(value) for name, value in options.items()}
+            return Call("pandas.offset", {"name": kind, "options": options})
+    return None
 
 
 def _offset(pd: Any, name: str, options: dict[str, Any]) -> Any:
@@ -169,25 +161,17 @@ def _objects(pd: Any, items: tuple[Any, ...], dtype_name: str) -> Any:
         return index
 
 
-def _declare_pandas(name: str, build: Callable[..., Any], *, index: bool = True) -> None:
+def _with_pandas(build: Callable[..., Any], /, names: Any = None, **arguments: Any) -> Any:
     """`build` takes pandas and then the arguments. An index also has `names`."""
-
-    def built(**arguments: Any) -> Any:
-        try:
-            pd = import_module("pandas")
-        except ImportError:
-            return None
-        names = arguments.pop("names", None)
-        result = build(pd, **arguments)
-        return result.set_names(list(names)) if index else result
-
-    taken = [*list(inspect.signature(build).parameters)[1:], *["names"] * index]
-    only = inspect.Parameter.KEYWORD_ONLY
-    built.__signature__ = inspect.Signature([inspect.Parameter(n, only) for n in taken])  # type: ignore[attr-defined]
-    declare(f"pandas.{name}", built)
+    try:
+        pd = import_module("pandas")
+    except ImportError:
+        return None
+    result = build(pd, **arguments)
+    return result if names is None else result.set_names(list(names))
 
 
-_INDEXES: dict[str, Callable[..., Any]] = {
+_PANDAS: dict[str, Callable[..., Any]] = {
     "RangeIndex": lambda pd, range: pd.RangeIndex(*range),
     "MultiIndex": lambda pd, levels, codes: pd.MultiIndex(levels, [c.numpy() for c in codes]),
     "CategoricalIndex": lambda pd, codes, categories, ordered: pd.Index(
@@ -202,13 +186,13 @@ _INDEXES: dict[str, Callable[..., Any]] = {
     "TimeIndex": _times,
     "NumberIndex": lambda pd, numbers, unit: pd.Index(_unpacked(numbers, unit)),
     "Index": _objects,
+    "offset": _offset,
+    "Interval": lambda pd, ends, closed: pd.Interval(*ends, closed),
+    "scalar": lambda pd, index: index[0],
+    "missing": lambda pd, time: pd.NaT if time else pd.NA,
 }
-for _name, _build in _INDEXES.items():
-    _declare_pandas(_name, _build)
-_declare_pandas("offset", _offset, index=False)
-_declare_pandas("Interval", lambda pd, ends, closed: pd.Interval(*ends, closed), index=False)
-_declare_pandas("scalar", lambda pd, index: index[0], index=False)
-_declare_pandas("missing", lambda pd, time: pd.NaT if time else pd.NA, index=False)
+for _name, _build in _PANDAS.items():
+    declare(f"pandas.{_name}", partial(_with_pandas, _build))
 
 declare("numpy.scalar", lambda numbers, unit: _unpacked(numbers, unit)[0])
 declare("numpy.text", lambda value: np.bytes_(value) if type(value) is bytes else np.str_(value))

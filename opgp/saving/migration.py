@@ -48,11 +48,9 @@ def _regression(record: dict[str, Any]) -> Call:
     if solver is not None:
         solver = Dump(f"opgp.solvers.{solver[0]}")
         vars(solver).update(record["solver"][1])
-    arguments = {
+    kept = ("kernel", "mean", "likelihood", "transform", "training")
+    arguments = {name: record[name] for name in kept} | {
         "data": Call("opgp.Observations", data | {"sources": record["sources"]}),
-        **{
-            name: record[name] for name in ("kernel", "mean", "likelihood", "transform", "training")
-        },
         "solver": solver,
         "levels": y if record["transform"] == "log" and has_noise else None,
         "schema": Call("opgp.Schema", schema),
@@ -83,7 +81,7 @@ class _Reader:
                 return FUNCTIONS[name]
             case "method", [owner, name]:
                 self(owner)
-                return Accessor(name)
+                return Accessor(__name__=name)
             case "same", position:
                 return self._seen[position]
             case "tensor" | "parameter", [position, trained]:

@@ -48,9 +48,8 @@ def own_parts(*values: Any) -> dict[str, list[Any]]:
                 continue
             seen.add(id(value))
             if declared := declaration_of(value):
-                state = (
-                    declared.arguments(value) if declared.probe else getattr(value, "__dict__", {})
-                )
+                held = getattr(value, "__dict__", {})
+                state = declared.arguments(value) if declared.probe else held
                 visit([item for name, item in state.items() if name not in HOOKS])
             elif callable(value):
                 found[name_of(value)].append(value)

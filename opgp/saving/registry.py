@@ -73,6 +73,8 @@ class Declaration:
         return found
 
     def construct(self, arguments: dict[str, Any]) -> Any:
+        if self.kind is None:  # The function is ours, and takes only what a file may give.
+            return self.build(**arguments)
         named, listed = {}, ()
         for name, value in arguments.items():
             if self.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:

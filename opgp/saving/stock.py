@@ -62,9 +62,8 @@ for _module in activation, container, linear, kernels, means, likelihoods, noise
 
 # torch's layers and containers
 
-declare(nn.Linear, bias=_has("bias"))
-declare(linear.NonDynamicallyQuantizableLinear, bias=_has("bias"))
-declare(nn.Bilinear, bias=_has("bias"))
+for _kind in nn.Linear, linear.NonDynamicallyQuantizableLinear, nn.Bilinear:
+    declare(_kind, bias=_has("bias"))
 declare(nn.MultiheadAttention, bias=_has("in_proj_bias"), add_bias_kv=_has("bias_k"))
 declare(nn.Sequential, lambda modules: nn.Sequential(OrderedDict(modules)), modules=children)
 declare(nn.ModuleDict, modules=children)
