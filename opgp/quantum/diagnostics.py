@@ -6,10 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..models.exact import ExactModel
-from ..solvers.exact import exactly
 from .readings import probabilities
-from .space import Space
 
 
 @dataclass(frozen=True)
@@ -50,36 +47,6 @@ class Diagnostics:
             f"Scatter over shot noise: {self.overdispersion:.2f}\n"
             f"Directions never measured: {len(self.blind)}{f' ({names})' if names else ''}"
         )
-
-
-@torch.no_grad()
-def diagnose(
-    space: Space,
-    model: ExactModel,
-    unmeasured_directions: Tensor,
-    level: float,
-    dispersion: float,
-    scatter: float,
-    scatter_freedom: int,
-) -> Diagnostics:
-    """`unmeasured_directions`, `scatter` and `scatter_freedom` are those of `Pooled`."""
-    data, held_out = model.data, model.loo()
-    assert data.directions is not None and data.noise is not None
-    seen, (lower, upper) = data.observed, held_out.interval(level)
-    coverage = ((lower <= data.y) & (data.y <= upper))[seen].double().mean().item()
-
-    given = exactly(model.process.conditioning(), "diagnose")
-    noise, precision = given.inverse.system.noise, given.inverse.factorization.inverse_blocks()
-    freedom = (noise * precision).sum().item()  # tr(I - hat matrix)
-    fitted = (data.directions @ model.predict(data.x).mean[..., None])[..., 0]
-    misfit = ((data.y - fitted).square() / data.noise)[seen].sum().item() * dispersion
-    overdispersion = (misfit + scatter) / max(freedom + scatter_freedom, 1.0)
-
-    shares = unmeasured_directions.square().sum(0).tolist()
-    names = [label for label, share in zip(space.labels, shares, strict=True) if share > 1e-6]
-    traceless = torch.nn.functional.pad(unmeasured_directions, (1, 0))
-    operators = space.operators(traceless) * space.size
-    return Diagnostics(level, coverage, overdispersion, names, operators)
 
 
 class Suggestion(NamedTuple):

@@ -5,9 +5,7 @@ from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_covariance, as_tensor, first_index
 from ..data.observations import as_variances
-from .objects import (
-    TOLERANCE,
-)
+from .objects import TOLERANCE
 from .readings import Readings
 from .space import Space
 

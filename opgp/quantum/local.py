@@ -48,9 +48,8 @@ def estimate(
     """`parts` pairs shots with the point of each of their rows."""
     if estimator not in ("matched", "shadow"):
         raise ValueError(f'estimator must be "matched" or "shadow", not {estimator!r}.')
-    strings = {
-        string: t for t, string in enumerate(dict.fromkeys(k for terms in sums for k in terms))
-    }
+    names = list(dict.fromkeys(string for terms in sums for string in terms))
+    strings = {string: t for t, string in enumerate(names)}
     mixing = torch.zeros(len(strings), len(sums), dtype=torch.float64)
     for column, terms in enumerate(sums):
         for string, coefficient in terms.items():
@@ -67,7 +66,7 @@ def estimate(
     bases = pad(torch.cat([shots.bases for shots, _ in parts]), (0, 1))
     signs = pad(torch.cat([_corrected_signs(shots) for shots, _ in parts]), (0, 1), value=1.0)
     counts = torch.cat([shots.counts for shots, _ in parts])
-    found, odds, names = [], 3.0 ** weights.double(), list(strings)
+    found, odds = [], 3.0 ** weights.double()
     for rows in point.argsort(stable=True).split(point.bincount(minlength=len(s)).tolist()):
         rows = rows[counts[rows] > 0]
         matches = ((bases[rows][:, sites] == wanted).all(2) & (weights > 0)).double()

@@ -17,7 +17,8 @@ from ..models.summary import describe, indented
 from ..process.latent import matching_points
 from ..saving import save
 from ..solvers import Report
-from .diagnostics import Diagnostics, Suggestion, diagnose, information
+from ..solvers.exact import exactly
+from .diagnostics import Diagnostics, Suggestion, information
 from .objects import BitOrder, as_povm, as_states, common_dims, listed, numbered
 from .shots import as_confusion, as_setting, setting_effects
 from .space import Space
@@ -120,6 +121,7 @@ class StateModel(nn.Module):
             self.space, regression.process.snapshot(), points, centres, self.dispersion, self.blind
         )
 
+    @torch.no_grad()
     def diagnose(self, level: float = 0.95) -> Diagnostics:
         """Held-out coverage, overdispersion and the directions never measured.
 
@@ -132,15 +134,24 @@ class StateModel(nn.Module):
         Raises:
             ValueError: if `level` is not between 0 and 1.
         """
-        return diagnose(
-            self.space,
-            self.regression,
-            self.blind,
-            level,
-            self.dispersion,
-            self.scatter,
-            self.spare,
-        )
+        space, model = self.space, self.regression
+        data, held_out = model.data, model.loo()
+        assert data.directions is not None and data.noise is not None
+        seen, (lower, upper) = data.observed, held_out.interval(level)
+        coverage = ((lower <= data.y) & (data.y <= upper))[seen].double().mean().item()
+
+        given = exactly(model.process.conditioning(), "diagnose")
+        noise, precision = given.inverse.system.noise, given.inverse.factorization.inverse_blocks()
+        freedom = (noise * precision).sum().item()  # tr(I - hat matrix)
+        fitted = (data.directions @ model.predict(data.x).mean[..., None])[..., 0]
+        misfit = ((data.y - fitted).square() / data.noise)[seen].sum().item() * self.dispersion
+        overdispersion = (misfit + self.scatter) / max(freedom + self.spare, 1.0)
+
+        shares = self.blind.square().sum(0).tolist()
+        names = [label for label, share in zip(space.labels, shares, strict=True) if share > 1e-6]
+        traceless = torch.nn.functional.pad(self.blind, (1, 0))
+        operators = space.operators(traceless) * space.size
+        return Diagnostics(level, coverage, overdispersion, names, operators)
 
     @torch.no_grad()
     def suggest(
@@ -177,7 +188,7 @@ class StateModel(nn.Module):
         law, confusion = states.coordinates, as_confusion(readout, 2, qubits)
         mean, covariance = law.mean, law.point_covariance
         drift = sum((m(mean.dtype) for m in self.regression.noise_modules), 0 * covariance[0])
-        columns, named = [], numbered(settings, "settings")
+        columns, named, effective = [], numbered(settings, "settings"), shots / self.dispersion
         povms = {name: listed(setting) for name, setting in named if not isinstance(setting, str)}
         every_effect = (pair for name, povm in povms.items() for pair in numbered(povm, name))
         common_dims(every_effect, self.space.dims)
@@ -189,15 +200,11 @@ class StateModel(nn.Module):
                 effects = setting_effects(letters, confusion)
             else:
                 raise ValueError("Pauli settings need qubits; pass a list of POVMs as settings.")
-            columns.append(
-                information(effects.to(mean), mean, covariance, drift, shots / self.dispersion)
-            )
+            columns.append(information(effects.to(mean), mean, covariance, drift, effective))
         gains = torch.stack(columns, 1)
         point, best = divmod(int(gains.argmax()), len(columns))
-        where = states.s[point]
-        return Suggestion(
-            where.item() if len(where) == 1 else where, settings[best], gains.max().item(), gains
-        )
+        where = states.s[point] if states.s.shape[1] > 1 else states.s[point].item()
+        return Suggestion(where, settings[best], gains.max().item(), gains)
 
     def __str__(self) -> str:
         regression = self.regression

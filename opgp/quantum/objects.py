@@ -33,6 +33,10 @@ def qubit_0_first(text: str, bit_order: BitOrder) -> str:
     return text[::-1] if bit_order == "qiskit" else text
 
 
+def is_pauli_string(value: Any, qubits: int) -> bool:
+    return isinstance(value, str) and len(value) == qubits and set(value.upper()) <= set("IXYZ")
+
+
 def _library(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
 
@@ -80,11 +84,7 @@ def pauli_sum(value: Any, qubits: int, name: str, bit_order: BitOrder) -> dict[s
         return None
     terms: dict[str, complex] = {}
     for string, coefficient in pairs:
-        if (
-            not isinstance(string, str)
-            or len(string) != qubits
-            or set(string.upper()) - set("IXYZ")
-        ):
+        if not is_pauli_string(string, qubits):
             raise ValueError(
                 f"{name} has {string!r}, which is not {qubits} of the letters I, X, Y and Z."
             )
@@ -155,12 +155,8 @@ def numbered(values: Iterable[Any], name: str) -> list[tuple[str, Any]]:
 
 def reversed_factors(values: Tensor, dims: tuple[int, ...], axes: int) -> Tensor:
     """Reverses the factors, of sizes `dims`, of each of the last `axes` axes."""
-    order = (
-        torch.arange(values.shape[-1], device=values.device)
-        .view(dims)
-        .permute(*range(len(dims))[::-1])
-        .flatten()
-    )
+    order = torch.arange(values.shape[-1], device=values.device).view(dims)
+    order = order.permute(*range(len(dims))[::-1]).flatten()
     return values[..., order] if axes == 1 else values[..., order[:, None], order]
 
 

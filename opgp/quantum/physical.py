@@ -35,9 +35,8 @@ def nearest(space: Space, values: Tensor, covariance: Tensor, tolerance: float) 
     points = torch.arange(len(values), device=values.device)
     target, state = values @ axes, result @ axes
     dual = torch.zeros_like(state)
-    stiffness = (
-        (variances.amin(-1, True) * variances.mean(-1, True)).rsqrt().expand(*moving.shape, 1)
-    )
+    stiffness = (variances.amin(-1, True) * variances.mean(-1, True)).rsqrt()
+    stiffness = stiffness.expand(*moving.shape, 1)
     for step in range(_MAX_STEPS):
         if not (busy := moving.any(1)).all():
             result[points[~busy]] = state[~busy] @ axes[~busy].mT

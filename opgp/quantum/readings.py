@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..data.observations import Observations
 from ..kernels import Coupling
@@ -58,12 +59,9 @@ class Readings:
 
     def expected(self, states: Tensor, point: Tensor, power: int = 1) -> Tensor:
         """Each value without noise, for states (points, D²); with `power` 2, from variances."""
-        return torch.cat(
-            [
-                (self.effects[self.effect[part]] ** power * states[point[self.row[part]]]).sum(1)
-                for part in slices(len(self.row), 2**22 // states.shape[1])
-            ]
-        )
+        parts = slices(len(self.row), 2**22 // states.shape[1])
+        pairs = ((self.effects[self.effect[part]], states[point[self.row[part]]]) for part in parts)
+        return torch.cat([(effects**power * state).sum(1) for effects, state in pairs])
 
     def noise(self, point: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Each value's variance, if the states are believed to have these means and variances.
@@ -71,7 +69,6 @@ class Readings:
         An outcome of probability p gets p / shots. As frequencies sum to 1 and so do the model's,
         these independent errors give the same likelihood as the multinomial (diag p - p pᵀ)/shots.
         """
-        pad = torch.nn.functional.pad
         centre = self.expected(pad(mean, (1, 0), value=1.0), point)
         deviation = self.expected(pad(variance, (1, 0)), point, 2).sqrt()
         at = point[self.row]
@@ -83,16 +80,13 @@ class Readings:
     def pool(self, point: Tensor, noise: Tensor, centres: Tensor) -> "Pooled":
         """Weighted least squares at each point, for the state less its centre."""
         at = point[self.row]
-        pad = torch.nn.functional.pad
         residuals = self.values - self.expected(pad(centres, (1, 0), value=1.0), point)
         groups = at.argsort(stable=True).split(at.bincount(minlength=len(centres)).tolist())
         found, scatter = [], 0.0
         for rows in groups:
             scale = noise[rows].rsqrt()
-            design, target = (
-                self.effects[self.effect[rows], 1:] * scale[:, None],
-                residuals[rows] * scale,
-            )
+            design = self.effects[self.effect[rows], 1:] * scale[:, None]
+            target = residuals[rows] * scale
             left, singular, right = torch.linalg.svd(design, full_matrices=False)
             rank = int((singular > 1e-9 * singular[:1]).sum())
             parts = left[:, :rank].T @ target

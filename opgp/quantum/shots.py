@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import ArrayLike, as_indices, as_tensor
-from .objects import TOLERANCE, BitOrder, qubit_0_first
+from ..linalg.matrices import sum_rows
+from .objects import TOLERANCE, BitOrder, is_pauli_string, qubit_0_first
 from .readings import Readings
 
 LETTERS = "IXYZ"
@@ -32,12 +33,8 @@ class Shots:
     readout: Tensor
 
     def reduced(self, qubits: Tensor) -> "Shots":
-        return replace(
-            self,
-            bases=self.bases[:, qubits],
-            bits=self.bits[:, qubits],
-            readout=self.readout[qubits],
-        )
+        bases, bits = self.bases[:, qubits], self.bits[:, qubits]
+        return replace(self, bases=bases, bits=bits, readout=self.readout[qubits])
 
     def readings(self) -> tuple[Readings, Tensor]:
         """With a row for each setting of each row here, and for each of those, that row."""
@@ -54,9 +51,7 @@ class Shots:
         measured = (bases > 0).long()
         later = measured.sum(1, keepdim=True) - measured.cumsum(1)
         outcome = (self.bits * measured * 2**later).sum(1)
-        counts = self.counts.new_zeros(len(row)).index_add_(
-            0, starts[circuit] + outcome, self.counts
-        )
+        counts = sum_rows(self.counts, starts[circuit] + outcome, len(row))
         return Readings.counted(torch.cat(tables), effect, row, counts), circuits // 4**qubits
 
 
@@ -94,11 +89,7 @@ def as_confusion(readout: ArrayLike | None, outcomes: int, count: int | None = N
 
 
 def as_setting(setting: Any, qubits: int, name: str, bit_order: BitOrder) -> list[int]:
-    if (
-        not isinstance(setting, str)
-        or len(setting) != qubits
-        or set(setting.upper()) - set(LETTERS)
-    ):
+    if not is_pauli_string(setting, qubits):
         raise ValueError(
             f"{name} is {setting!r}; it must be {qubits} of the letters I, X, Y and Z."
         )
@@ -118,9 +109,8 @@ def read_counts(
             )
         measured, widths = qubits - letters.count(0), set()
         for key, count in table.items():
-            bits = (
-                key.replace(" ", "") if isinstance(key, str) else "?"
-            )  # between Qiskit's registers
+            # Spaces stand between Qiskit's registers.
+            bits = key.replace(" ", "") if isinstance(key, str) else "?"
             widths.add(len(bits))
             if bits.strip("01") or len(bits) not in (qubits, measured) or len(widths) > 1:
                 raise ValueError(

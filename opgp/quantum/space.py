@@ -71,9 +71,8 @@ class Space:
     @property
     def weights(self) -> Tensor:
         """For each P_a but the identity, on how many subsystems it acts."""
-        return torch.cartesian_prod(*(torch.arange(d * d) for d in self.dims), torch.arange(1))[
-            1:
-        ].count_nonzero(1)
+        factors = torch.tensor(list(product(*(range(d * d) for d in self.dims))))
+        return factors[1:].count_nonzero(1)
 
     @property
     def labels(self) -> list[str]:

@@ -156,9 +156,8 @@ class States:
 
     @cached_property
     def _nearest(self) -> Tensor:
-        return nearest(
-            self.space, self.coordinates.mean[:, None], self.coordinates.point_covariance, 1e-6
-        )[:, 0]
+        law = self.coordinates
+        return nearest(self.space, law.mean[:, None], law.point_covariance, 1e-6)[:, 0]
 
     def expect(
         self, operators: Any, *, bit_order: BitOrder = "big", noise: ArrayLike | None = None
@@ -253,13 +252,11 @@ class States:
             ValueError: if `count` is below 2.
         """
         size = self.space.size
-        return self._estimate(
-            lambda f, _: (1 + f.square().sum(-1)) / size,
-            (1 / size, 1.0),
-            "unprojected",
-            count,
-            generator,
-        )
+
+        def trace(draws: Tensor, _: slice) -> Tensor:
+            return (1 + draws.square().sum(-1)) / size
+
+        return self._estimate(trace, (1 / size, 1.0), "unprojected", count, generator)
 
     def entropy(self, *, count: int = 400, generator: torch.Generator | None = None) -> Estimate:
         """The von Neumann entropy in bits at each point, from physical draws.
