@@ -80,11 +80,8 @@ class Model(BaseModel, FantasizeMixin):
         assert data is not None
         with torch.no_grad():
             problem = model.prior.problem(data)
-            if (
-                model.complex
-                or problem.noise_kernels
-                or any(s.rows is not None for s in data.sources)
-            ):
+            is_partial = any(source.rows is not None for source in data.sources)
+            if model.complex or problem.noise_kernels or is_partial:
                 raise ValueError(
                     "BoTorch needs real outputs, with noise that is drawn anew for each row."
                 )
@@ -206,9 +203,8 @@ class Model(BaseModel, FantasizeMixin):
         y = Y.to(x).log() if self.log else Y.to(x)
         require_finite(y, "log Y" if self.log else "Y", "for gaps, use ExactModel.update")
         blocks = self._noise_blocks(noise, "noise", n, lambda: self._conditioned(x)[0])
-        batch = torch.broadcast_shapes(
-            x.shape[:-2], y.shape[:-2], blocks.shape[:-3], self.batch_shape
-        )
+        shapes = x.shape[:-2], y.shape[:-2], blocks.shape[:-3], self.batch_shape
+        batch = torch.broadcast_shapes(*shapes)
         values = y.expand(*batch, -1, -1).flatten(-2)[..., None]
         new, result = Fantasies(x, values, _block_diagonal(blocks), self._cells(n)), self._copy()
         result.fantasies = new if self.fantasies is None else self.fantasies.then(new)
@@ -329,9 +325,8 @@ class Model(BaseModel, FantasizeMixin):
 
     def _copy(self) -> "Model":
         result = copy.copy(self)
-        result.__dict__.update(
-            {name: part.copy() for name, part in vars(self).items() if isinstance(part, dict | set)}
-        )
+        tables = {name: part for name, part in vars(self).items() if isinstance(part, dict | set)}
+        result.__dict__.update({name: table.copy() for name, table in tables.items()})
         result._factored = self._given
         return result
 

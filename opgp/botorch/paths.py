@@ -22,7 +22,7 @@ _KEPT = 0.85  # the least share of the posterior variance that anchored paths ma
 
 def draw_paths(
     model: Model, *, sample_shape: torch.Size, prior_sampler: Callable, update_strategy: Callable
-) -> "Paths":
+) -> "ModelPaths":
     """What `draw_matheron_paths` does for this model.
 
     Raises:
@@ -44,7 +44,7 @@ def draw_paths(
         if features < 2 or not count:
             raise
         draws = model.process.sample_paths(count, anchors=_anchors(model))
-    return Paths(model._copy(), draws, sample_shape)
+    return ModelPaths(model._copy(), draws, sample_shape)
 
 
 @torch.no_grad()
@@ -70,7 +70,7 @@ def _anchors(model: Model) -> Tensor:
 
 
 @guarded
-class Paths(SamplePath):
+class ModelPaths(SamplePath):
     """Fixed draws of a model, with the axes that BoTorch gives to those of a `SingleTaskGP`.
 
     The batch axes of x, (..., m, p), broadcast with sample_shape + batch_shape, followed by (d,)

@@ -27,12 +27,8 @@ class GaussianPosterior(GPyTorchPosterior):
     def __init__(self, mean: Tensor, root: Tensor) -> None:
         mean = mean.expand(*torch.broadcast_shapes(mean.shape[:-2], root.shape[:-2]), -1, -1)
         lazy = CholLinearOperator(TriangularLinearOperator(root.expand(*mean.shape[:-2], -1, -1)))
-        single = mean.shape[-1] == 1
-        super().__init__(
-            MultivariateNormal(mean[..., 0], lazy)
-            if single
-            else MultitaskMultivariateNormal(mean, lazy)
-        )
+        law = MultivariateNormal if mean.shape[-1] == 1 else MultitaskMultivariateNormal
+        super().__init__(law(mean.squeeze(-1), lazy))
         self._root = root
 
     @property
