@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ._utils.arrays import ArrayLike, as_tensor, correlation, some
-from .linalg.terms import total
+from .dilation.rkhs import point_blocks
 from .models.exact import ExactModel
 from .process.prediction import Prediction
 from .quantum import States
@@ -116,15 +116,12 @@ def predictions(
     known, inputs, names = model.data.x, model.schema.inputs, _names(model)
     if along is None and known.shape[1] > 1:
         raise ValueError(f"The model has {known.shape[1]} inputs; choose one with along=.")
-    column = _position(
-        along or 0, [c.name for c in inputs] if inputs else _input_names(model), "along"
-    )
+    columns = [c.name for c in inputs] if inputs else _input_names(model)
+    column = _position(along or 0, columns, "along")
     if x is None:
         points = known.median(0).values.repeat(500, 1)
-        points[:, column] = (
-            torch.linspace(0, 1, 500).to(known) * np.ptp(_table(known)[:, column])
-            + known[:, column].min()
-        )
+        low, high = known[:, column].aminmax()
+        points[:, column] = torch.linspace(0, 1, 500).to(known) * (high - low) + low
     else:
         points = model.prior.kernel.encode(model.schema.points(x))
     law = model.predict(points := points[points[:, column].argsort()], noisy=noisy)
@@ -132,10 +129,8 @@ def predictions(
     new, old = (_table(part)[:, column] for part in (points, known))
     new, old = (inputs[column].restore(part) if inputs else part for part in (new, old))
     outputs = [outputs] if isinstance(outputs, str) else outputs
-    chosen = [
-        _position(key, names, "outputs")
-        for key in (range(len(names)) if outputs is None else outputs)
-    ]
+    keys = range(len(names)) if outputs is None else outputs
+    chosen = [_position(key, names, "outputs") for key in keys]
     panels = _panels(len(chosen), axes, (8, 1.9))
     for panel, i in zip(panels, chosen, strict=True):
         parts = (np.real, np.imag) if model.complex else (np.real,)
@@ -188,10 +183,8 @@ def correlations(model: ExactModel, *, axes: Any = None) -> Figure:
         >>> plot.correlations(model).axes[0].get_title()
         'Signal'
     """
-    x = some(model.prior.problem(model.data).x, 100)[:, None]
-    matrices = {
-        "Signal": total(t.dense()[:, 0, :, 0] for t in model.prior.kernel.terms(x, x)).mean(0)
-    }
+    x = some(model.prior.problem(model.data).x, 100)
+    matrices = {"Signal": point_blocks(model.prior.kernel, x).mean(0)}
     if (noise := model.learned_noise) is not None:
         matrices["Noise"] = noise(x.dtype)
     panels, names = _panels(len(matrices), axes, (4.6, 3.8), len(matrices)), _names(model)
@@ -301,19 +294,14 @@ def vector_field(model: ExactModel, *, arrows: int = 20, axes: Any = None) -> Fi
     if min(known.shape[1], model.data.d) < 2 or model.complex:
         raise ValueError("A vector field needs at least two inputs and two real outputs.")
     old = _table(known)
-    east, north = np.meshgrid(
-        *(np.linspace(old[:, i].min(), old[:, i].max(), arrows) for i in (0, 1))
-    )
+    east, north = np.meshgrid(*np.linspace(old[:, :2].min(0), old[:, :2].max(0), arrows).T)
     points = known.median(0).values.repeat(east.size, 1)
     points[:, :2] = torch.from_numpy(np.column_stack([east.ravel(), north.ravel()]))
     law, (panel,) = model.predict(points), _panels(1, axes, (6.4, 4.8))
     mean, deviation = _table(law.mean)[:, :2], np.sqrt(_table(law.variance)[:, :2].sum(1))
     image = panel.contourf(east, north, deviation.reshape(east.shape), 12, cmap="Blues", alpha=0.7)
-    style: dict[str, Any] = {
-        "scale": arrows * (np.hypot(*mean.T).max() or 1),
-        "angles": "xy",
-        "width": 0.003,
-    }
+    scale = arrows * (np.hypot(*mean.T).max() or 1)
+    style: dict[str, Any] = {"scale": scale, "angles": "xy", "width": 0.003}
     panel.quiver(east, north, *mean.T, **style)
     step = 1 + len(old) // 300
     panel.quiver(*old[::step, :2].T, *_observed(model)[::step, :2].T, color="tab:red", **style)
@@ -370,9 +358,8 @@ def trajectories(
         curves = np.stack([_table(v)[order] for v in (law.mean, *law.interval(level))])
         lines = [_band(panel, s[order], *curves[..., i]) for i in range(len(group))]
         names = [o if isinstance(o, str) else f"operator {i}" for i, o in enumerate(group)]
-        panel.legend(
-            lines, [f"⟨{name}⟩" for name in names], loc="center left", bbox_to_anchor=(1, 0.5)
-        )
+        labels = [f"⟨{name}⟩" for name in names]
+        panel.legend(lines, labels, loc="center left", bbox_to_anchor=(1, 0.5))
         panel.set_ylabel(title)
     panels[-1].set_xlabel("s")
     return _figure(panels[0])

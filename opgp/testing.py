@@ -44,9 +44,8 @@ def check_kernel(
     for trial in range(trials + 1):
         where = "at random parameters" if trial else "at its parameters"
         for parameter, value in zip(parameters, start, strict=True):
-            parameter.data = value + bool(trial) * white_noise(
-                *value.shape, like=value, generator=generator
-            )
+            shift = white_noise(*value.shape, like=value, generator=generator)
+            parameter.data = value + shift if trial else value.clone()
         with torch.no_grad():
             _check_values(copy, points, generator, where)
         if parameters:
@@ -101,6 +100,5 @@ def _check_gradient(
         parameter.data = start
         slope = (ends[0] - ends[1]) / 2
         scale = slope.abs() + 1e-5 * blocks.detach().norm()
-        _require(
-            ((gradient * step).sum() - slope).abs(), scale, f"has a wrong gradient {where}", 1e-4
-        )
+        error = ((gradient * step).sum() - slope).abs()
+        _require(error, scale, f"has a wrong gradient {where}", 1e-4)

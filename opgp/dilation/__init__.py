@@ -5,14 +5,7 @@ kernel. It carries no gradient to the kernel's parameters.
 """
 
 from .factor import Dilation, HypothesisError, dilate
-from .order import (
-    RadonNikodym,
-    equivalence,
-    intertwiner,
-    is_below,
-    is_equivalent,
-    radon_nikodym,
-)
+from .order import RadonNikodym, equivalence, intertwiner, is_below, is_equivalent, radon_nikodym
 from .realization import Realization, realize
 from .rkhs import Element, InducedKernel, kaczmarz
 from .sampled import estimate_kernel, split

@@ -7,14 +7,14 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .._utils.arrays import ArrayLike, as_tensor, with_precision
+from .._utils.arrays import ArrayLike
 from ..kernels import OperatorKernel
 from ..linalg.matrices import diagonal, squared_modulus, white_noise
 from ..linalg.spectrum import Spectrum
 from ..linalg.terms import flatten, total
 from ..operators import LinearMap
 from ..process.latent import matching_points
-from .rkhs import Element, InducedKernel, frozen, point_blocks, sample_points
+from .rkhs import Element, InducedKernel, as_values, frozen, point_blocks, sample_points
 
 
 class HypothesisError(ValueError):
@@ -223,9 +223,7 @@ class Dilation:
         Returns:
             V(·)* h, whose norm is that of h.
         """
-        vector = with_precision(as_tensor(coordinates, "coordinates"), self.x.dtype).to(
-            self.x.device
-        )
+        vector = as_values(coordinates, "coordinates", self.x)
         return Element(self.kernel, self.x, (self.pseudoinverse @ vector).view(len(self.x), self.d))
 
     def basis(self, i: int) -> Element:
@@ -283,11 +281,8 @@ class Dilation:
     @property
     def omitted_variance(self) -> Tensor:
         """The variance that truncation leaves out of each value, (n, d)."""
-        weights = Spectrum(
-            [squared_modulus(f) for f in self.spectrum.factors],
-            self.spectrum.index,
-            self.eigenvalues,
-        )
+        squares = [squared_modulus(factor) for factor in self.spectrum.factors]
+        weights = Spectrum(squares, self.spectrum.index, self.eigenvalues)
         kept = weights.synthesise(self.eigenvalues[:, None]).view(len(self.x), self.d)
         return (self._variances - kept).clamp_min(0)
 

@@ -99,7 +99,7 @@ class RadonNikodym:
             gram = dense_matrix(k2.terms(x, x))
         else:
             l1, l2 = signed_parts(L, x, "L")
-            gram = common_gram(k1, k2, l1, l2, transform, x, 1e-9)
+            gram = common_gram((k1, k2), (l1, l2), transform, x, 1e-9)
         own = dilate(k1, x)
         framed = replace(own, frame=self.root @ self.dilation.V @ own.pseudoinverse)
         v1, v2 = (dilate(part.to(x.device), x) for part in (l1, l2))

@@ -8,14 +8,17 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .._utils.arrays import ArrayLike, as_tensor, require_finite, with_precision
+from .._utils.arrays import ArrayLike, require_finite
 from ..kernels import OperatorKernel, Signed
 from ..linalg.matrices import identity, mm, white_noise
 from ..linalg.spectrum import NEGLIGIBLE, TOLERANCE, dense_matrix
 from ..linalg.terms import common_dtype
 from ..operators import LinearMap
 from .factor import Dilation, HypothesisError, dilate
-from .rkhs import frozen, sample_points
+from .rkhs import as_values, frozen, sample_points
+
+Parts = tuple[OperatorKernel, OperatorKernel]
+"""The positive and the negative part of a signed kernel."""
 
 
 class CoupledDraws(NamedTuple):
@@ -284,7 +287,7 @@ class Realization:
         """
         outputs, feedback = self._outputs
         self._checked(feedback, "x[{}]")
-        inputs = with_precision(as_tensor(z, "z"), outputs.dtype).to(outputs.device)
+        inputs = as_values(z, "z", outputs)
         if inputs.ndim != 2 or inputs.shape[1] != outputs.shape[1]:
             raise ValueError(
                 f"z must have shape (count, {outputs.shape[1]}), not {tuple(inputs.shape)}."
@@ -364,7 +367,7 @@ def _isometric_factor(matrix: Tensor) -> Tensor:
 
 def as_transform(value: ArrayLike, x: Tensor, rows: int | None, columns: int) -> Tensor:
     """T as a matrix. A number stands for that multiple of the identity."""
-    matrix = with_precision(as_tensor(value, "T").detach(), x.dtype).to(x.device)
+    matrix = as_values(value, "T", x).detach()
     matrix = matrix * identity(columns, x) if matrix.ndim == 0 else matrix
     if matrix.ndim != 2 or matrix.shape[1] != columns or rows not in (None, len(matrix)):
         raise ValueError(
@@ -374,26 +377,18 @@ def as_transform(value: ArrayLike, x: Tensor, rows: int | None, columns: int) ->
     return matrix
 
 
-def signed_parts(kernel: Kernel, x: ArrayLike, name: str) -> tuple[OperatorKernel, OperatorKernel]:
+def signed_parts(kernel: Kernel, x: ArrayLike, name: str) -> Parts:
     kernel = frozen(kernel, x, name)
-    return (
-        (kernel.positive, kernel.negative) if isinstance(kernel, Signed) else (kernel, 0 * kernel)
-    )
+    if isinstance(kernel, Signed):
+        return kernel.positive, kernel.negative
+    return kernel, 0 * kernel
 
 
-def common_gram(
-    k1: OperatorKernel,
-    k2: OperatorKernel,
-    l1: OperatorKernel,
-    l2: OperatorKernel,
-    transform: Tensor,
-    x: Tensor,
-    tolerance: float,
-) -> Tensor:
+def common_gram(K: Parts, L: Parts, transform: Tensor, x: Tensor, tolerance: float) -> Tensor:
     """The Gram matrix of K2 + T* L1 T, once it is seen to equal that of K1 + T* L2 T."""
     first, second = (
         dense_matrix((top + bottom.congruence(transform)).terms(x, x))
-        for top, bottom in ((k2, l1), (k1, l2))
+        for top, bottom in ((K[1], L[0]), (K[0], L[1]))
     )
     sizes = first.diagonal().abs().maximum(second.diagonal().abs()).view(len(x), -1)
     if (gap := discrepancy(first, second, sizes)) > tolerance:
@@ -439,6 +434,6 @@ def realize(
     (k1, k2), (l1, l2) = signed_parts(K, x, "K"), signed_parts(L, x, "L")
     points = sample_points(k1, x, k2, l1, l2)
     transform = as_transform(T, points, l1.output_space(points).d, k1.output_space(points).d)
-    gram = common_gram(k1, k2, l1, l2, transform, points, tolerance)
+    gram = common_gram((k1, k2), (l1, l2), transform, points, tolerance)
     v1, v2, v3, v4 = (dilate(kernel, points) for kernel in (k1, k2, l1, l2))
     return Realization.of(v1, v2, v3, v4, transform, gram)

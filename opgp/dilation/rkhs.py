@@ -44,9 +44,14 @@ def point_blocks(kernel: OperatorKernel, x: Tensor) -> Tensor:
     return total(term.dense()[:, 0, :, 0] for term in kernel.terms(*2 * [x[:, None]]))
 
 
+def as_values(value: ArrayLike, name: str, like: Tensor) -> Tensor:
+    """Real or complex values, with the precision and the device of `like`."""
+    return with_precision(as_tensor(value, name), like.dtype).to(like.device)
+
+
 def as_vectors(value: ArrayLike, name: str, x: Tensor, d: int) -> Tensor:
     """One vector of H for each point, (n, d)."""
-    vectors = with_precision(as_tensor(value, name), x.dtype).to(x.device)
+    vectors = as_values(value, name, x)
     if vectors.shape[:1] != x.shape[:1] or vectors.numel() != len(x) * d:
         raise ValueError(f"{name} must have shape {(len(x), d)}, not {tuple(vectors.shape)}.")
     require_finite(vectors, name, "it must be finite")
@@ -107,9 +112,8 @@ class InducedKernel(OperatorKernel):
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
         width = self.d * self.parts
-        a, b = (
-            unpack(x[..., -width:].unflatten(-1, (self.d, self.parts))).conj() for x in (x1, x2)
-        )
+        shape = self.d, self.parts
+        a, b = (unpack(x[..., -width:].unflatten(-1, shape)).conj() for x in (x1, x2))
         terms = self.kernel.terms(x1[..., :-width], x2[..., :-width])
         if a.ndim == b.ndim == 2 and not self.batch_shape:
             sides = [Entries(torch.arange(len(v), device=v.device), v) for v in (a, b)]
@@ -180,9 +184,8 @@ class Element:
         return (as_vectors(a, "a", points, values.shape[1]).conj() * values).sum(1)
 
     def _require_same_space(self, other: "Element") -> None:
-        points = torch.cat(
-            same_width([self.x[:2], matching_points(other.x[:2], self.x, self.kernel)])
-        )
+        others = matching_points(other.x[:2], self.x, self.kernel)
+        points = torch.cat(same_width([self.x[:2], others]))
         own, theirs = (element.kernel.blocks(points, points) for element in (self, other))
         if _outline(self.kernel) != _outline(other.kernel) or not torch.equal(own, theirs):
             raise ValueError("The two elements belong to different kernels.")

@@ -147,9 +147,5 @@ def split(kernel: Kernel, x: ArrayLike) -> Signed:
     weights = spectrum.dual.synthesise(torch.diag(spectrum.values.abs().rsqrt()))
     weights = weights.unflatten(0, (len(points), kernel.output_space(points).d))
     positive = spectrum.values > 0
-    return Signed(
-        *(
-            _Sampled(_Eigenfunctions(kernel, points, weights[..., k]), kernel.encode)
-            for k in (positive, ~positive)
-        )
-    )
+    parts = (_Eigenfunctions(kernel, points, weights[..., k]) for k in (positive, ~positive))
+    return Signed(*(_Sampled(part, kernel.encode) for part in parts))

@@ -19,14 +19,7 @@ from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..solvers import Solver
 from ..solvers.exact import exactly
-from .kernel import (
-    Cross,
-    Existence,
-    JointKernel,
-    existence_of,
-    require_existence,
-    split_blocks,
-)
+from .kernel import Cross, Existence, JointKernel, existence_of, require_existence, split_blocks
 
 
 class _Embedded(Coupling):
@@ -266,9 +259,8 @@ class JointProcess(gpytorch.Module):
         lifted = data.map(lambda tensor: tensor)
         lifted.directions = _embed(data.directions, picks, len(data))
         if data.noise_covariance is not None:
-            lifted.noise_covariance = sandwich(
-                picks.T, with_precision(data.noise_covariance, picks.dtype)
-            )
+            covariance = with_precision(data.noise_covariance, picks.dtype)
+            lifted.noise_covariance = sandwich(picks.T, covariance)
         for module, _ in data.sources:  # one lifted module for each, so that they stay shared
             if (module, part) not in self._lifted:
                 self._lifted[module, part] = (

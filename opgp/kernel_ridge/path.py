@@ -23,6 +23,7 @@ from .._utils.memory import fits, require_memory
 from ..data.layout import Layout
 from ..data.observations import Observations
 from ..linalg.dense import assemble
+from ..linalg.independent import is_diagonal
 from ..linalg.matrices import (
     cholesky,
     half_solve,
@@ -121,22 +122,12 @@ class _Pencil(NamedTuple):
     @classmethod
     def of(cls, signal: Tensor, noise: Tensor | None) -> "_Pencil":
         """`noise` None is the identity."""
-        if noise is None or torch.equal(noise, torch.diag(noise.diagonal())):
-            variances = (
-                signal.real.new_ones(len(signal)) if noise is None else noise.diagonal().real
-            )
-            if (variances > 0).all():
-                scale = variances.rsqrt()
-                values, vectors = torch.linalg.eigh(
-                    signal if noise is None else scale[:, None] * signal * scale
-                )
-                return cls(
-                    vectors.mH * scale,
-                    vectors / scale[:, None],
-                    values.clamp_min(0),
-                    torch.ones_like(values),
-                )
-        assert noise is not None
+        variances = signal.real.new_ones(len(signal)) if noise is None else noise.diagonal().real
+        if noise is None or (is_diagonal(noise) and (variances > 0).all()):
+            scale, ones = variances.rsqrt(), torch.ones_like(variances)
+            whitened = signal if noise is None else scale[:, None] * signal * scale
+            values, vectors = torch.linalg.eigh(whitened)
+            return cls(vectors.mH * scale, vectors / scale[:, None], values.clamp_min(0), ones)
         level = (signal.trace().real / noise.trace().real).nan_to_num(1.0, 1.0).item() or 1.0
         factor = cholesky(signal + level * noise)
         whiten = half_solve(factor, identity(len(factor), factor))
@@ -152,8 +143,8 @@ _Results = tuple[Tensor, Tensor, Tensor]
 def _scores(
     rotated: Tensor, precisions: Tensor, signal: Tensor, penalties: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """c* K̃ c and λ y* c, with everything flattened to (N,) or (N, P)."""
-    energy = squared_modulus(rotated)
+    """c* K̃ c and λ y* c, from N rotated values, their μ, and their precisions (N, P)."""
+    energy, signal = squared_modulus(rotated).flatten(), signal.flatten()
     return (energy * signal) @ precisions.square(), penalties * (energy @ precisions)
 
 
@@ -162,9 +153,8 @@ def _kronecker_path(
 ) -> Iterator[_Results]:
     """In the outputs' basis each output is a scalar problem, so the blocks are diagonal."""
     rotated = mm(mm(points.matrix, y), outputs.matrix.T)[..., None]
-    signal, noise = (
-        torch.outer(a, b)[..., None] for a, b in zip(points[2:], outputs[2:], strict=True)
-    )
+    signal = torch.outer(points.signal, outputs.signal)[..., None]
+    noise = torch.outer(points.noise, outputs.noise)[..., None]
     squares = squared_modulus(points.matrix).T
     for chunk in slices(len(penalties), 2**21 // y.numel()):
         precisions = torch.addcmul(signal, noise, penalties[chunk]).reciprocal_()
@@ -172,12 +162,9 @@ def _kronecker_path(
         residuals = on_points(points.matrix.mH, solution).div_(on_points(squares, precisions))
         if tied:
             leverage = on_points(points.inverse * points.matrix.T, signal * precisions)
-            residuals = (
-                on_points(points.inverse, rotated - signal * solution) + leverage * residuals
-            )
-        scores = _scores(
-            rotated.flatten(), precisions.flatten(0, 1), signal.flatten(), penalties[chunk]
-        )
+            misfit = on_points(points.inverse, rotated - signal * solution)
+            residuals = misfit + leverage * residuals
+        scores = _scores(rotated, precisions.flatten(0, 1), signal, penalties[chunk])
         yield on_outputs(outputs.inverse, residuals).movedim(-1, 0), *scores
 
 
@@ -189,10 +176,8 @@ def _dense_path(
         pencil = _Pencil.of(*matrices)
     except NotPositiveDefinite:
         variances = matrices[1].diagonal().real
-        variances = variances + variances.mean().where(
-            variances.any(), matrices[0].diagonal().real.mean()
-        )
-        pencil = _Pencil.of(matrices[0], matrices[1] + BLOCK_JITTER * variances.diag())
+        level = (variances if variances.any() else matrices[0].diagonal().real).mean()
+        pencil = _Pencil.of(matrices[0], matrices[1] + BLOCK_JITTER * (variances + level).diag())
     values = y.flatten()[signal.index, None]
     rotated = mm(pencil.matrix, values)
     precisions = torch.addr(pencil.signal[:, None], pencil.noise, penalties).reciprocal()
@@ -215,17 +200,14 @@ def _dense_path(
     if tied:
         leverage = diagonal_blocks(pencil.inverse, pencil.signal[:, None] * precisions)
         residuals = signal.pad(values - fitted).movedim(-1, 0)[..., None] + mm(leverage, residuals)
-    return residuals[..., 0], *_scores(rotated[:, 0], precisions, pencil.signal, penalties)
+    return residuals[..., 0], *_scores(rotated, precisions, pencil.signal, penalties)
 
 
 def _one_by_one(kernel: Kernel, data: Observations, penalties: Tensor) -> Iterator[_Results]:
     for penalty in penalties.tolist():
         fit = ridge(kernel, data, penalty=penalty)
-        given = fit.process.conditioning()
-        assert given is not None
-        residuals = data.values - leave_one_out(exactly(given, "ridge_path"), "point").mean.reshape(
-            data.values.shape
-        )
+        held_out = leave_one_out(exactly(fit.process.conditioning(), "ridge_path"), "point")
+        residuals = data.values - held_out.mean.reshape(data.values.shape)
         yield residuals[None], fit.norm.square()[None], fit.objective[None]
 
 
@@ -238,15 +220,12 @@ def _pencils(problem: Problem) -> tuple[_Pencil, _Pencil] | None:
     if len(noise) > 1 or (tied and noise.any()) or any(rows is not None for _, rows in tied):
         return None
     kernels = [problem.kernel, *(kernel for kernel, _ in tied)]
-    if not all(
-        isinstance(t, SeparableTerm | TensorTerm) for k in kernels for t in k.terms(x[:1], x[:1])
-    ):
+    few = (term for kernel in kernels for term in kernel.terms(x[:1], x[:1]))
+    if not all(isinstance(term, SeparableTerm | TensorTerm) for term in few):
         return None
     own, *others = (tuple(map(multiplied_out, kernel.terms(x, x))) for kernel in kernels)
-    first, second = (
-        kronecker_factors(own),
-        kronecker_factors(sum(others, ())) if tied else [None, noise[0]],
-    )
+    first = kronecker_factors(own)
+    second = kronecker_factors(sum(others, ())) if tied else [None, noise[0]]
     with suppress(NotPositiveDefinite):
         if first is not None and second is not None:
             return _Pencil.of(first[0], second[0]), _Pencil.of(first[1], second[1])
@@ -256,10 +235,8 @@ def _pencils(problem: Problem) -> tuple[_Pencil, _Pencil] | None:
 def _paths(prior: GaussianProcess, data: Observations, penalties: Tensor) -> Iterator[_Results]:
     layout = Layout.by_row(data.observed, data.directions is not None, data.d)
     problem = prior.problem(data.replace(layout=layout))
-    y, tied = (
-        with_precision(data.values, problem.dtype).where(data.observed, 0),
-        bool(problem.noise_kernels),
-    )
+    y = with_precision(data.values, problem.dtype).where(data.observed, 0)
+    tied = bool(problem.noise_kernels)
     penalties, size = penalties.to(problem.x), int(data.observed.sum())
     cheapest = Automatic().cost(prior.problem(data))  # it also checks the shapes and the memory
     if (pencils := _pencils(problem)) is not None:
@@ -276,9 +253,8 @@ def _paths(prior: GaussianProcess, data: Observations, penalties: Tensor) -> Ite
     count = len(problem.kernel.terms(problem.x[:1], problem.x[:1]))
     signal = replace(system, terms=system.terms[:count], noise=torch.zeros_like(system.noise))
     nothing = system.terms[0].scale(y.real.new_zeros(()))
-    yield _dense_path(
-        signal, replace(system, terms=system.terms[count:] or (nothing,)), y, penalties, tied
-    )
+    noise = replace(system, terms=system.terms[count:] or (nothing,))
+    yield _dense_path(signal, noise, y, penalties, tied)
 
 
 @guarded
@@ -311,19 +287,14 @@ def ridge_path(kernel: Kernel, data: Observations, penalties: ArrayLike) -> Ridg
         0.01
     """
     values = torch.atleast_1d(as_tensor(penalties, "penalties"))
-    if (
-        values.ndim != 1
-        or values.is_complex()
-        or not len(values)
-        or not ((values > 0) & values.isfinite()).all()
-    ):
+    is_list = values.ndim == 1 and len(values) and not values.is_complex()
+    if not (is_list and ((values > 0) & values.isfinite()).all()):
         raise ValueError("penalties must be a list of positive numbers.")
     data = weighted(kernel, data)
     prior = GaussianProcess(kernel, complex=data.dtype.is_complex)
     prior.kernel.output_space(prior.problem(data).x)  # any weights are drawn before the copy
     prior = prior.snapshot()
     residuals, norms, objectives = map(torch.cat, zip(*_paths(prior, data, values), strict=True))
-    residuals = residuals.masked_fill(~data.observed, torch.nan).reshape(
-        len(values), len(data), *data.row_shape
-    )
+    shape = len(values), len(data), *data.row_shape
+    residuals = residuals.masked_fill(~data.observed, torch.nan).reshape(shape)
     return RidgePath(prior.kernel, data, values, residuals, norms.sqrt(), objectives)

@@ -13,15 +13,7 @@ from torch import Tensor
 
 from .decoupled import Decoupled, column_products
 from .factorization import Extent
-from .matrices import (
-    by_parts,
-    cholesky,
-    diagonal,
-    factor_logdet,
-    half_solve,
-    identity,
-    slices,
-)
+from .matrices import by_parts, cholesky, diagonal, factor_logdet, half_solve, identity, slices
 from .terms import total
 
 

@@ -26,9 +26,8 @@ class TensorEigen(KernelEigen):
     @cached_property
     def basis(self) -> OutputBasis:  # type: ignore[override]
         matrix = torch.kron(*(rotation.mH.contiguous() for rotation in self.rotations))
-        return OutputBasis(
-            matrix, self.signal[None], self.system.noise.real.flatten(), 0 * self.logdet
-        )
+        noise = self.system.noise.real.flatten()
+        return OutputBasis(matrix, self.signal[None], noise, 0 * self.logdet)
 
     def solve(self, rhs: Tensor) -> Tensor:
         factors = [self.vectors, *self.rotations]

@@ -106,9 +106,8 @@ class BlockOperator(ExactOperator):
             An operator with one dense term.
         """
         rows, columns = matrix.shape[-2:]
-        return cls.of(
-            [DenseTerm(matrix.unflatten(-1, (columns // e, e)).unflatten(-3, (rows // d, d)))]
-        )
+        blocks = matrix.unflatten(-1, (columns // e, e)).unflatten(-3, (rows // d, d))
+        return cls.of([DenseTerm(blocks)])
 
     @property
     def block_shape(self) -> tuple[int, int, int, int]:
@@ -129,9 +128,8 @@ class BlockOperator(ExactOperator):
     def _transform(
         self, on_term: Callable[[Term], Term], on_noise: Callable[[Tensor], Tensor]
     ) -> "BlockOperator":
-        return self.of(
-            map(on_term, self.terms), None if self.noise is None else on_noise(self.noise)
-        )
+        noise = None if self.noise is None else on_noise(self.noise)
+        return self.of(map(on_term, self.terms), noise)
 
     def _like(self, matrix: Tensor) -> "BlockOperator":
         return self.from_dense(matrix, *self.block_shape[1::2])

@@ -64,9 +64,8 @@ def spread_out(x: Tensor, count: int) -> Tensor:
     scaled = (x - x.mean(0)) / spread(x)
     gaps, chosen = x.new_full((len(x),), torch.inf), [scaled.square().sum(1).argmin()]
     while len(chosen) < count:
-        gap, farthest = torch.minimum(
-            gaps, (scaled - scaled[chosen[-1]]).square().sum(1), out=gaps
-        ).max(0)
+        squares = (scaled - scaled[chosen[-1]]).square().sum(1)
+        gap, farthest = torch.minimum(gaps, squares, out=gaps).max(0)
         if gap == 0:
             break
         chosen.append(farthest)
@@ -119,12 +118,9 @@ def _sums(split: _Split, whitened: Tensor, z: Tensor, factor: Tensor, known: _Su
     lazy, readout, fixed, size = split.lazy, split.readout, factor.detach(), len(factor)
     x, points = lazy.problem.x, lazy.system.point_of_row
     step = max(2 * tile_size(x.device) // size, size) // max(readout.shape[1:]) + 1
-    columns = (
-        x[points].split(step),
-        whitened.reshape(len(points), readout.shape[1], -1).split(step),
-    )
-    readouts = [readout] * len(columns[0]) if len(readout) == 1 else readout.split(step)
-    chunks = list(zip(points.split(step), *columns, readouts, strict=True))
+    values = whitened.reshape(len(points), readout.shape[1], -1).split(step)
+    readouts = [readout] * len(values) if len(readout) == 1 else readout.split(step)
+    chunks = list(zip(points.split(step), x[points].split(step), values, readouts, strict=True))
 
     def features(at: Tensor, own: Tensor, a: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         """W A K_fu and the share of τ."""
@@ -275,10 +271,10 @@ class Inducing(Solver):
         self.points: int | Tensor | None = None
         if isinstance(points, Number):
             require_count("points", points)
-        if points is not None:
-            self.points = (
-                int(points) if isinstance(points, Integral) else as_inputs(points, "points")
-            )
+        if isinstance(points, Integral):
+            self.points = int(points)
+        elif points is not None:
+            self.points = as_inputs(points, "points")
         if isinstance(self.points, Tensor) and not len(self.points):
             raise ValueError("points is empty.")
 

@@ -111,9 +111,8 @@ class MatrixFree(Conditioning):
         def excess(x: Tensor, r: Tensor, error: Tensor) -> Tensor:
             error = gathered(error)
             least = variances - gathered(dots(x, rhs + r)) - error
-            allowed = (
-                krylov.tolerance * least.clamp_min(0) + 64 * torch.finfo(x.dtype).eps * variances
-            )
+            rounding = 64 * torch.finfo(x.dtype).eps * variances
+            allowed = krylov.tolerance * least.clamp_min(0) + rounding
             return (error / allowed).nan_to_num(0).max().clamp_min(0).sqrt()
 
         found = krylov.iterate(rhs, excess)
@@ -196,9 +195,8 @@ class Iterative(Solver):
             rhs = krylov.whiten(wanted.detach())
             found = krylov.iterate(rhs)
             residual = (found.residual.norm() / rhs.norm()).nan_to_num().item()
-            known = MatrixFree(
-                problem, rhs, krylov, krylov.restore(found.values), residual, found.iterations
-            )
+            solution = krylov.restore(found.values)
+            known = MatrixFree(problem, rhs, krylov, solution, residual, found.iterations)
         krylov, solution = known.krylov, known.solution
         if torch.is_grad_enabled():
             change = wanted - _tangent(lazy, krylov.workers, solution)
@@ -229,9 +227,8 @@ class Iterative(Solver):
         alpha = solved[..., :1]
         # The quadratic form in its stationary form, whose error is of second order.
         leftover = dots(found.values[..., :1], found.residual[..., :1]).sum()
-        exponent = (
-            krylov.workers.agree(dots(alpha, residual.detach()).sum() + leftover) + estimates.mean()
-        )
+        quadratic = krylov.workers.agree(dots(alpha, residual.detach()).sum() + leftover)
+        exponent = quadratic + estimates.mean()
         if torch.is_grad_enabled():
             pull = torch.cat([-alpha, krylov.restore(smoothed) / self.probes], -1)
             exponent = exponent + dots(pull, _tangent(lazy, krylov.workers, solved)).sum()

@@ -96,9 +96,8 @@ class Gram:
         for profile, coupling in self.stationary or ():
             scaled, mixed = profile.scaled()[0], on_outputs(coupling, vectors)
             product = partial(fused_product, scaled[own.start : own.stop], scaled, nu=profile.nu)
-            parts.append(
-                by_parts(product, mixed.flatten(1), real=True).unflatten(1, mixed.shape[1:])
-            )
+            columns = by_parts(product, mixed.flatten(1), real=True)
+            parts.append(columns.unflatten(1, mixed.shape[1:]))
         return total(parts)
 
     @cached_property
@@ -122,9 +121,8 @@ class Gram:
             if self._is_mirrored(rows, columns):
                 near, far = torch.cat([near, right[rows]], -1), torch.cat([far, pull[columns]], -1)
             left = x[rows]
-            terms = self.lazy.problem.terms(
-                left, left if rows == columns else x[columns], rows, columns
-            )
+            other = left if rows == columns else x[columns]
+            terms = self.lazy.problem.terms(left, other, rows, columns)
             return total((near.conj() * term.matmul(far)).real.sum() for term in terms)
 
         def pieces(pull: Tensor, x: Tensor, right: Tensor) -> Iterator[Tensor]:

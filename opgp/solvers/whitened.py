@@ -60,11 +60,9 @@ class Krylov:
         if solver.distributed:
             probe = total(term.dense() for term in lazy.problem.terms(x[:2], x[:2]))
             self.workers.require_same(x, lazy.residual, self.system.noise, probe)
-        count = int(
-            self.workers.agree(torch.tensor(preconditioner_points(lazy, solver), device=x.device))
-        )
-        order = fixed_order(len(x), x.device)
-        chosen, gains = order[:count], x.new_ones(1)
+        wanted = torch.tensor(preconditioner_points(lazy, solver), device=x.device)
+        chosen = fixed_order(len(x), x.device)[: int(self.workers.agree(wanted))]
+        gains = x.new_ones(1)
         if self.kronecker:
             coupling = multiplied_out(self.system.terms[0]).tensors[1]
             gains, rotation = torch.linalg.eigh(sandwich(self.white[0], coupling))
@@ -116,9 +114,8 @@ class Krylov:
         def agreed(x: Tensor, r: Tensor, error: Tensor) -> float:
             if excess is not None:
                 return self.workers.agree(excess(x, r, error)).item()
-            return (
-                self.workers.agree((dots(r, r).sum(0) / sizes).max().sqrt()).item() / self.tolerance
-            )
+            worst = (dots(r, r).sum(0) / sizes).max().sqrt()
+            return self.workers.agree(worst).item() / self.tolerance
 
         limit = self.solver.max_iterations
         found = conjugate_gradients(self._operator, self.preconditioner.solve, rhs, agreed, limit)
@@ -135,13 +132,10 @@ class Krylov:
             P⁻¹ z, all solutions, and each probe's estimate of log det C.
         """
         like, count = rhs.new_empty(0, dtype=self.system.dtype), self.solver.probes
-        probes = self.preconditioner.draw(
-            count, like, torch.Generator().manual_seed(self.solver.seed)
-        )
-        smoothed, found = (
-            self.preconditioner.solve(probes),
-            self.iterate(torch.cat([rhs, probes], -1)),
-        )
+        generator = torch.Generator().manual_seed(self.solver.seed)
+        probes = self.preconditioner.draw(count, like, generator)
+        smoothed = self.preconditioner.solve(probes)
+        found = self.iterate(torch.cat([rhs, probes], -1))
         rest = (dots(probes, smoothed) * log_quadratures(found.lanczos)[:, -count:]).sum(0)
         estimates = rest.to(self.noise_logdet) + self.preconditioner.logdet + self.noise_logdet
         return smoothed, found, self.workers.agree(estimates)

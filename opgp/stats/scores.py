@@ -7,6 +7,7 @@ for the law that the members were drawn from. A NaN outcome gives a NaN score.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.special import ndtr
 
-from .._utils.arrays import ArrayLike, as_tensor, require_finite
+from .._utils.arrays import ArrayLike, as_tensor, pack, require_finite
 from .._utils.devices import follow
 from .._utils.guards import guarded
 from ..kernels import as_operator_kernel
@@ -36,10 +37,20 @@ def _viewed(value: ArrayLike, name: str) -> Tensor:
     plain = type(value) is np.ndarray and value.dtype == np.float64 and value.flags.carray
     if plain and min(value.strides, default=0) >= 0:
         return torch.as_tensor(value)
-    return (
-        value
-        if isinstance(value, Tensor) and value.dtype == torch.float64
-        else as_tensor(value, name)
+    is_double = isinstance(value, Tensor) and value.dtype == torch.float64
+    return value if is_double else as_tensor(value, name)
+
+
+def _batch_shape(members: Tensor, outcome: Tensor, weights: Tensor | None) -> torch.Size:
+    """What the batch axes of members (..., M, d), outcomes (..., d) and weights broadcast to."""
+    count, d = members.shape[-2:]
+    last = (count,) if weights is None else weights.shape
+    if count and outcome.shape[-1] == d and last[-1:] == (count,):
+        with suppress(RuntimeError):
+            return torch.broadcast_shapes(members.shape[:-2], outcome.shape[:-1], last[:-1])
+    raise ValueError(
+        "ensemble must have the shape of outcome with one more axis for its members, "
+        "and weights one entry for each member."
     )
 
 
@@ -50,25 +61,7 @@ def _score(
     shares = None if weights is None else as_tensor(weights, "weights")
     members = follow(members, outcome, shares)
     shares = None if shares is None else shares.to(members.device)
-    try:
-        shapes = [
-            members.shape[:-2],
-            outcome.shape[:-1],
-            *([] if shares is None else [shares.shape[:-1]]),
-        ]
-        batch = torch.broadcast_shapes(*shapes)
-    except RuntimeError:
-        batch = None
-    if (
-        batch is None
-        or outcome.shape[-1] != d
-        or not count
-        or (shares is not None and shares.shape[-1:] != (count,))
-    ):
-        raise ValueError(
-            "ensemble must have the shape of outcome with one more axis for its members, "
-            "and weights one entry for each member."
-        )
+    batch = _batch_shape(members, outcome, shares)
     if not members.sum().isfinite():
         members = members if shares is None else members.where(shares[..., None] != 0, 0)
         require_finite(members, "ensemble", "members must be finite; give absent ones weight 0")
@@ -79,12 +72,8 @@ def _score(
     if shares is not None:
         if not ((shares >= 0) & shares.isfinite()).all() or not shares.any(-1).all():
             raise ValueError("weights must be finite and ≥ 0, and not all zero in an ensemble.")
-        shares = (
-            (shares / shares.sum(-1, keepdim=True))
-            .to(outcome.real)
-            .expand(*batch, count)
-            .reshape(-1, count)
-        )
+        shares = (shares / shares.sum(-1, keepdim=True)).to(outcome.real)
+        shares = shares.expand(*batch, count).reshape(-1, count)
         distinct = 1 - shares.square().sum(1)
     if fair and torch.as_tensor(distinct <= 0).any():
         raise ValueError("fair=True needs at least two members in each ensemble.")
@@ -93,9 +82,8 @@ def _score(
     chunks = slices(len(members), _CHUNK // cost)
     parts = (rule(members[c], outcome[c], None if shares is None else shares[c]) for c in chunks)
     miss, spread = map(torch.cat, zip(*parts, strict=True))
-    return (
-        (miss - spread / (2 * distinct if fair else 2)).masked_fill(missing, torch.nan).view(batch)
-    )
+    scores = miss - spread / (2 * distinct if fair else 2)
+    return scores.masked_fill(missing, torch.nan).view(batch)
 
 
 def _average(values: Tensor, weights: Tensor | None) -> Tensor:
@@ -111,9 +99,8 @@ def _sorted_rule(members: Tensor, outcome: Tensor, weights: Tensor | None) -> tu
     if weights is not None:
         errors, order = errors.sort(1)
         weights = weights.gather(1, order)
-        return _average(errors.abs(), weights), 2 * _average(
-            errors * (2 * weights.cumsum(1) - weights - 1), weights
-        )
+        ranks = 2 * weights.cumsum(1) - weights - 1
+        return _average(errors.abs(), weights), 2 * _average(errors * ranks, weights)
     if not errors.is_cpu or errors.requires_grad:
         errors = errors.sort(1).values
     else:
@@ -127,9 +114,7 @@ def _euclidean_rule(
     members: Tensor, outcome: Tensor, weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     if members.is_complex():
-        members, outcome = (
-            torch.view_as_real(t.resolve_conj()).flatten(-2) for t in (members, outcome)
-        )
+        members, outcome = pack(members).flatten(-2), pack(outcome).flatten(-2)
     miss = _average((members - outcome[:, None]).norm(dim=-1), weights)
     if members.requires_grad:
         pairs = torch.cdist(members, members, compute_mode="donot_use_mm_for_euclid_dist")
@@ -145,9 +130,8 @@ def _pairwise(members: Tensor) -> Tensor:
     ones = torch.ones_like(sizes)
     squares = torch.cat([-2 * centred, sizes, ones], -1) @ torch.cat([centred, ones, sizes], -1).mT
     diagonal(squares).fill_(math.inf)
-    close = squares.flatten(1).amin(1) <= torch.finfo(squares.dtype).eps ** 0.4 * sizes.flatten(
-        1
-    ).amax(1)
+    floor = torch.finfo(squares.dtype).eps ** 0.4 * sizes.flatten(1).amax(1)
+    close = squares.flatten(1).amin(1) <= floor
     diagonal(squares).zero_()
     pairs = squares.sqrt_()
     if close.any():
@@ -179,13 +163,11 @@ def _vectors(
     mean, covariance = law.mean.reshape(shape), law.point_covariance.reshape(*shape, shape[1])
     if mean.isnan().any():
         raise ValueError("ensemble has gaps, so its rows have no law; score them with crps.")
-    noise = white_noise(
-        *shape, draws, like=mean, generator=generator or torch.Generator().manual_seed(0)
-    )
+    generator = generator or torch.Generator().manual_seed(0)
+    noise = white_noise(*shape, draws, like=mean, generator=generator)
     members = mean[:, None] + mm(semidefinite_root(covariance), noise).mT
-    return members if law is ensemble else members.exp(), _outcome_of(ensemble, outcome).reshape(
-        shape
-    )
+    values = _outcome_of(ensemble, outcome).reshape(shape)
+    return members if law is ensemble else members.exp(), values
 
 
 def _exact_crps(law: Prediction, y: Tensor) -> Tensor:
@@ -198,9 +180,8 @@ def _exact_crps(law: Prediction, y: Tensor) -> Tensor:
     if is_log:
         score = y * (2 * ndtr(z) - 1) - 2 * law.mean * (ndtr(z - sd) + ndtr(sd / 2**0.5) - 1)
     else:
-        score = sd * (
-            z * (2 * ndtr(z) - 1) + (2 / math.pi) ** 0.5 * (-z * z / 2).exp() - math.pi**-0.5
-        )
+        density = (2 / math.pi) ** 0.5 * (-z * z / 2).exp()
+        score = sd * (z * (2 * ndtr(z) - 1) + density - math.pi**-0.5)
     return score.masked_fill(missing, torch.nan)
 
 
@@ -243,14 +224,8 @@ def crps(
         if weights is not None:
             raise ValueError("weights belong to the members of an ensemble; a prediction has none.")
         return _exact_crps(ensemble, values.to(members.dtype))
-    return _score(
-        _sorted_rule,
-        members[..., None],
-        values[..., None],
-        weights,
-        fair,
-        max(members.shape[-1], 1),
-    )
+    count = members.shape[-1]
+    return _score(_sorted_rule, members[..., None], values[..., None], weights, fair, count)
 
 
 @guarded
@@ -290,7 +265,7 @@ def energy_score(
     """
     members, values = _vectors(ensemble, outcome, draws, generator)
     fair = fair or isinstance(ensemble, Prediction)
-    return _score(_euclidean_rule, members, values, weights, fair, max(members.shape[-2], 1) ** 2)
+    return _score(_euclidean_rule, members, values, weights, fair, members.shape[-2] ** 2)
 
 
 @guarded
@@ -344,10 +319,8 @@ def kernel_score(
         both = reader.encode(both.flatten(0, 1), "ensemble").unflatten(0, both.shape[:2])
         gram = scalar_gram(kernel, both, both)
         rho = (diagonal(gram)[:, :, None] + diagonal(gram)[:, None]) / 2 - gram
-        return _average(rho[:, 0, 1:], weights), _average(
-            _average(rho[:, 1:, 1:], weights), weights
-        )
+        spread = _average(_average(rho[:, 1:, 1:], weights), weights)
+        return _average(rho[:, 0, 1:], weights), spread
 
     fair = fair or isinstance(ensemble, Prediction)
-    cost = max(members.shape[-2], 1) ** 2
-    return _score(rule, follow(members, kernel), values, weights, fair, cost)
+    return _score(rule, follow(members, kernel), values, weights, fair, members.shape[-2] ** 2)

@@ -291,21 +291,17 @@ def two_sample_test(
     points, n = pooled.points, pooled.n
     size = (permutations + 1) * len(points) * (points.element_size() + 2)
     require_memory(size, points.device, "This test", "Use fewer permutations.")
-    seed = (
-        0
-        if generator is None
-        else int(torch.randint(2**62, (), generator=generator, device=generator.device))
-    )
+    seed = 0
+    if generator is not None:
+        seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
     labels = np.tile(np.arange(len(points)) < n, (permutations + 1, 1))
     np.random.default_rng(seed).permuted(labels[1:], axis=1, out=labels[1:])
     shares = points.new_tensor(1 / n), points.new_tensor(-1 / (len(points) - n))
-    values = _forms(
-        pooled.gram, points, torch.where(torch.from_numpy(labels).to(points.device), *shares).T
-    )
+    weights = torch.where(torch.from_numpy(labels).to(points.device), *shares)
+    values = _forms(pooled.gram, points, weights.T)
     if not values.isfinite().all():
         raise ValueError("kernel gave NaN or infinity on x and y.")
     level = pooled.gram(points[:_TILE, None], points[:_TILE, None]).abs().max()
     reached = values[1:] >= values[0] - 16 * torch.finfo(values.dtype).eps * level  # ties count
-    return TestResult(
-        values[0].item(), (1 + int(reached.sum())) / (1 + permutations), values[1:], pooled.kernel
-    )
+    pvalue = (1 + int(reached.sum())) / (1 + permutations)
+    return TestResult(values[0].item(), pvalue, values[1:], pooled.kernel)
