@@ -145,8 +145,13 @@ class CompletelyPositive(MatrixKernel):
 
         Returns:
             φ(x), (..., d, d), complex.
+
+        Raises:
+            ValueError: if x has another shape.
         """
-        matrices = as_tensor(x, "x").to(self.kraus)
+        matrices, m = as_tensor(x, "x").to(self.kraus), self.m
+        if matrices.shape[-2:] != (m, m):
+            raise ValueError(f"x must have shape (..., {m}, {m}), not {tuple(matrices.shape)}.")
         return (self.kraus.mH @ matrices[..., None, :, :] @ self.kraus).sum(-3)
 
     def stinespring(self) -> Tensor:
@@ -241,10 +246,8 @@ class Szego(MatrixKernel):
         return products
 
     def structure(self, x1: Tensor, x2: Tensor) -> Terms:
-        left, right = (
-            self._contractions(x1).mH[..., None, :, :],
-            self._contractions(x2)[..., None, :, :, :],
-        )
+        left = self._contractions(x1).mH[..., None, :, :]
+        right = self._contractions(x2)[..., None, :, :, :]
         blocks = identity(self.m, left) + left @ right
         for _ in range(_DOUBLINGS):
             left, right = left @ left, right @ right
