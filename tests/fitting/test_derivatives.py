@@ -82,7 +82,7 @@ def test_value_gradient_and_information(name, complex, gaps):
     covariance, residual = dense(objective, 0 * u)
     alpha, half = np.linalg.solve(covariance, residual), 1 if complex else 0.5
     quadratic, logdet = np.vdot(residual, alpha).real, np.linalg.slogdet(np.pi / half * covariance)
-    assert_close(objective.evidence, -half * (quadratic + logdet[1]), 1e-10)
+    assert objective.evidence == pytest.approx(-half * (quadratic + logdet[1]), 1e-10)
 
     def column(at):
         moved, left = dense(objective, at)
