@@ -84,6 +84,20 @@ def _keys(y: Any) -> tuple[Any, ...] | None:
     return (y.name,) if is_pandas_series(y) and y.name not in (None, "") else None
 
 
+def _table(table: Any, name: str, names: Sequence[str] | None) -> Any:
+    """As an array, with the columns `names`. Those that it leaves out are gaps."""
+    if (columns := columns_of(table, name)) is None:
+        return table
+    wide = is_into_dataframe(table)
+    if names is not None and (wide or len(names) > 1):
+        known, gaps = set(names), np.full(len(table), np.nan)
+        if known - set(columns) and (extra := [c for c in columns if c not in known]):
+            raise ValueError(f"{name} has the column {extra[0]!r}, and not all of {list(names)}.")
+        columns, wide = {c: columns.get(c, gaps) for c in names}, True
+    found = np.column_stack([numbers(*pair, name) for pair in columns.items()])
+    return found if wide and (names is not None or len(columns) > 1) else found[:, 0]
+
+
 class Labels(NamedTuple):
     """What makes a result a DataFrame.
 
@@ -98,6 +112,11 @@ class Labels(NamedTuple):
     keys: tuple[Any, ...] | None = None
     rows: Any = None
     backend: str | None = None
+
+    def values(self, y: Any) -> Any:
+        """y as an array, with a table's columns in the order of `names`."""
+        require_same_index(x=self.rows, y=y)
+        return _table(y, "y", self.names)
 
     def frame(self, values: Tensor, statistic: str) -> Any:
         table = values.numpy(force=True).reshape(len(values), values.shape[1:].numel())
@@ -188,21 +207,6 @@ class Schema:
         picks[range(len(labels)), [places[label] for label in labels]] = 1
         return picks
 
-    def _table(self, table: Any, name: str, names: Sequence[str] | None) -> Any:
-        """As an array, with the columns `names`. Those that it leaves out are gaps."""
-        if (columns := columns_of(table, name)) is None:
-            return table
-        wide = is_into_dataframe(table)
-        if names is not None and (wide or len(names) > 1):
-            known, gaps = set(names), np.full(len(table), np.nan)
-            if known - set(columns) and (extra := [c for c in columns if c not in known]):
-                raise ValueError(
-                    f"{name} has the column {extra[0]!r}, and not all of {list(names)}."
-                )
-            columns, wide = {c: columns.get(c, gaps) for c in names}, True
-        found = np.column_stack([numbers(*pair, name) for pair in columns.items()])
-        return found if wide and (names is not None or len(columns) > 1) else found[:, 0]
-
     def _by_output(self, noise: Any, rows: Any, count: int) -> np.ndarray | None:
         """The variance of each output, if `noise` is a Series that is indexed by them."""
         if self.outputs is None or not is_into_series(noise) or (index := index_of(noise)) is None:
@@ -220,7 +224,7 @@ class Schema:
                 "The index of noise fits both the rows and the outputs; pass a DataFrame."
             )
         places = {label: i for i, label in enumerate(labels)}
-        return self._table(noise, "noise", None)[[places[name] for name in self.outputs]]
+        return _table(noise, "noise", None)[[places[name] for name in self.outputs]]
 
     def arrays(self, x: Any, y: Any, noise: Any, directions: Any) -> Arrays:
         """The data arguments of `fit`, `update` and `predict`."""
@@ -235,18 +239,18 @@ class Schema:
         names = (
             self.outputs if picks is None and (self.task is None or directions is None) else None
         )
-        values = self._table(y, "y", names)
+        values = _table(y, "y", names)
         if is_into_dataframe(directions) and self.outputs and (y is None or self.task):
             directions, names = (
-                np.nan_to_num(self._table(directions, "directions", self.outputs)),
+                np.nan_to_num(_table(directions, "directions", self.outputs)),
                 None,
             )
         if each is not None:
             noise = each[None] if picks is None else picks @ each
         elif is_into_series(noise):
-            noise = self._table(noise, "noise", None)[:, None]
+            noise = _table(noise, "noise", None)[:, None]
         else:
-            noise = self._table(noise, "noise", names)
+            noise = _table(noise, "noise", names)
         return Arrays(points, values, noise, directions if picks is None else picks)
 
     def labels(self, x: Any, *, named: bool = True) -> Labels:

@@ -121,5 +121,9 @@ class LogNormalPrediction(Prediction):
         lower, upper = self.log.interval(level)
         return lower.exp(), upper.exp()
 
+    def _log_density(self, values: Tensor) -> Tensor:
+        logs = values.where(values > 0, 1).log()
+        return (self.log._log_density(logs) - logs).masked_fill(values <= 0, -torch.inf)
+
     def sample(self, count: int = 1, *, generator: torch.Generator | None = None) -> Tensor:
         return self.log.sample(count, generator=generator).exp()

@@ -1,5 +1,6 @@
 """The result of predicting."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from statistics import NormalDist
@@ -9,10 +10,11 @@ import torch
 from gpytorch.distributions import MultitaskMultivariateNormal
 from torch import Tensor
 
+from .._utils.arrays import ArrayLike, as_tensor, first_index, with_precision
 from .._utils.guards import guarded
 from ..data.schema import Labels
 from ..linalg.factorization import Extent, is_joint
-from ..linalg.matrices import diagonal
+from ..linalg.matrices import diagonal, squared_modulus
 from ..linalg.terms import DenseTerm, flatten
 from ..operators import BlockOperator
 
@@ -165,6 +167,54 @@ class Prediction:
         if self._mean.is_complex():
             width = torch.complex(width, width) * 0.5**0.5
         return self.mean - width, self.mean + width
+
+    def log_density(self, y: ArrayLike) -> Tensor:
+        """The log density of each value on its own, in the units of y.
+
+        To score observations, predict them with `noisy=True`. The sum is not the joint density,
+        since it ignores the correlations. A complex value has a density on the plane. Where the
+        variance is zero, the result is infinite at the mean and minus infinity elsewhere.
+
+        Args:
+            y: values shaped like `mean`, with NaN for gaps. A table's columns are matched by name,
+                and the outputs that it leaves out are gaps.
+
+        Returns:
+            Real values shaped like y, and NaN where it is NaN. For a table, the columns are in the
+            order of `names`.
+
+        Raises:
+            ValueError: if y has another shape, other columns or another pandas index than the
+                prediction, is infinite, or is complex while the prediction is real.
+
+        Examples:
+            >>> import opgp
+            >>> from gpytorch.kernels import RBFKernel
+            >>> law = opgp.GaussianProcess(RBFKernel()).predict([0.0, 1.0])
+            >>> law.log_density([[1.0], [None]]).detach().numpy().round(3).tolist()
+            [[-1.419], [nan]]
+        """
+        y, shape = as_tensor(self.labels.values(y), "y"), self._points + self._shape
+        if list(y.squeeze().shape) != [size for size in shape if size != 1]:
+            raise ValueError(f"y has shape {tuple(y.shape)}, but the prediction has {shape}.")
+        if y.is_complex() and not self._mean.is_complex():
+            raise ValueError("y is complex, but the prediction is real.")
+        if y.isinf().any():
+            raise ValueError(f"y{first_index(y.isinf())} is infinite; use NaN to leave it out.")
+        values = with_precision(y.to(self._mean.device), self._mean.dtype).reshape(self._mean.shape)
+        gaps = values.isnan()  # they are filled first, or their gradients would be NaN
+        densities = self._log_density(values.masked_fill(gaps, 1))
+        return densities.masked_fill(gaps, torch.nan).reshape(y.shape)
+
+    def _log_density(self, values: Tensor) -> Tensor:
+        """Of values (m, d) without gaps."""
+        squares, variance = squared_modulus(values - self._mean), self._moment("variance")
+        certain, half = variance == 0, 1.0 if self._mean.is_complex() else 0.5
+        variance = variance.masked_fill(certain, 1)
+        densities = -half * (squares / variance + (math.pi / half * variance).log())
+        return densities.masked_fill(certain, torch.inf).masked_fill(
+            certain & (squares > 0), -torch.inf
+        )
 
     def sample(self, count: int = 1, *, generator: torch.Generator | None = None) -> Tensor:
         """Draws all the values jointly, with the whole covariance.
