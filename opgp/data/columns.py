@@ -113,6 +113,10 @@ def _kind(cell: Any) -> str | None:
     return "numbers"
 
 
+def is_null(cell: Any) -> bool:
+    return _kind(cell) is None
+
+
 def _numpy_time(cell: Any) -> np.datetime64 | np.timedelta64:
     """A time or a duration at its own resolution, in UTC if it has a zone."""
     if hasattr(cell, "to_numpy"):  # pandas' scalars have nanoseconds, which their bases lack

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .._utils.arrays import ArrayLike, as_tensor
 from .._utils.guards import guarded
 from .._utils.modules import independent_copy, without_cycle
+from ..data.groups import as_groups
 from ..data.observations import (
     NoiseSource,
     Observations,
@@ -305,20 +306,34 @@ class ExactModel(gpytorch.models.ExactGP):
         return self._of_table(prediction)
 
     @torch.no_grad()
-    def loo(self, by: Literal["point", "entry"] = "point") -> Prediction:
-        """Each row of y, or each single value, predicted from all the others, noise included.
+    def loo(self, by: Literal["point", "entry"] | ArrayLike = "point") -> Prediction:
+        """Each row of y, value or group of rows, predicted from all the others, noise included.
 
         It takes one factorization and keeps the hyperparameters. Gaps of y are NaN in the result.
 
         Args:
-            by: "point" leaves out whole rows, and "entry" single values.
+            by: "point" leaves out whole rows, and "entry" single values. A list, array or Series
+                with a hashable label for each row leaves out all the rows of one label at a time,
+                at one solve for each value and memory for the square of the largest group.
 
         Returns:
             A `Prediction` with the shape of y. It has no joint covariance and no draws.
 
         Raises:
-            ValueError: if the solver is not exact.
+            ValueError: if the solver is not exact, a label is missing, or the labels have another
+                length or pandas index than the data.
+            TypeError: if `by` is not a sequence of hashable labels.
+            MemoryError: if a group is too large.
+
+        Examples:
+            >>> import opgp
+            >>> from gpytorch.kernels import RBFKernel
+            >>> data = opgp.Observations([0.0, 0.1, 2.0, 2.1], [1.0, 1.1, 3.0, 2.9])
+            >>> model = opgp.ExactModel(data, RBFKernel())
+            >>> (model.loo(by=["a", "a", "b", "b"]).variance > model.loo().variance).tolist()
+            [True, True, True, True]
         """
+        by = by if isinstance(by, str) else as_groups(by, len(self.data), self.index)
         prediction = leave_one_out(exactly(self.process.conditioning(), "loo"), by)
         return self._of_table(prediction)
 

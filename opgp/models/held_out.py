@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import with_precision
+from .._utils.memory import require_memory
 from ..data.layout import Layout
 from ..linalg.factorization import Extent
 from ..linalg.inverse import Inverse
-from ..linalg.matrices import diagonal, generalised_inverse, identity, mm
+from ..linalg.matrices import diagonal, generalised_inverse, identity, mm, slices
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..solvers.exact import Exact
@@ -19,40 +20,102 @@ from ..solvers.problem import Problem
 BLOCK_JITTER = 1e-8
 """For a singular C. Inverting a block of C⁻¹ loses ε/jitter, and the jitter itself is an error."""
 
+_CHUNK = 2**20  # numbers in the columns of C⁻¹ that are solved for at once
 
-def leave_one_out(given: Exact, by: str) -> Prediction:
-    """For a held-out block I of y: covariance S = ((C⁻¹)_II)⁻¹ and mean y_I - S (C⁻¹ y)_I."""
-    if by not in ("point", "entry"):
-        raise ValueError(f'by must be "point" or "entry", not {by!r}.')
+
+def leave_one_out(given: Exact, by: str | Tensor) -> Prediction:
+    """For a held-out block I of y: covariance S = ((C⁻¹)_II)⁻¹ and mean y_I - S (C⁻¹ y)_I.
+
+    `by` is "point", "entry", or the number of each row's group.
+    """
+    if isinstance(by, str) and by not in ("point", "entry"):
+        raise ValueError(
+            f'by must be "point", "entry" or a label for each row, such as a column, not {by!r}.'
+        )
     data, system = given.problem.data, given.inverse.system
     layout, values = data.layout, with_precision(data.values, given.problem.dtype)
     inverse = given.inverse
     if 0 < inverse.report.jitter < BLOCK_JITTER:
         inverse = Inverse.of(system.with_jitter(BLOCK_JITTER))
     solution = inverse.solve(given.problem.residual(system))
-    precision = inverse.factorization.inverse_blocks()
-    if by == "entry" or layout.cells is not None:  # in long format a row is one entry
-        precision = torch.diag_embed(diagonal(precision).real)
-    if system.observed is not None:
-        precision = precision + torch.diag_embed(~system.observed)
-    blocks = torch.linalg.inv(precision)
-    mean = values - layout.restore(mm(blocks, solution)[..., 0], values)
-    variance = layout.restore(diagonal(blocks).real, values)
+    if isinstance(by, str):
+        unit, (errors, blocks) = by, _by_row(inverse, solution, layout, values, by == "entry")
+    else:
+        unit, (errors, blocks) = "group", _by_group(inverse, solution, layout, values, by)
+    gaps = values.isnan()
 
     def covariance(extent: Extent) -> Tensor:
         if extent == "variance":
-            return variance
-        if extent == "joint" or by == "entry":
+            return diagonal(blocks).real.masked_fill(gaps, torch.nan)
+        if extent == "joint" or unit == "entry":
             not_joint()
-        full = torch.diag_embed(variance).to(blocks.dtype)
-        if layout.cells is None:
-            full[layout.rows] = blocks
-        return full.masked_fill(values[:, :, None].isnan() | values[:, None].isnan(), torch.nan)
+        return blocks.masked_fill(gaps[:, :, None] | gaps[:, None], torch.nan)
 
     def not_joint(*_: Any) -> NoReturn:
-        raise TypeError(f"Each {by} is predicted from different data, so they have no joint law.")
+        raise TypeError(f"Each {unit} is predicted from different data, so they have no joint law.")
 
-    return Prediction(mean, covariance, not_joint, shape=data.row_shape)
+    return Prediction(values - errors, covariance, not_joint, shape=data.row_shape)
+
+
+def _by_row(
+    inverse: Inverse, solution: Tensor, layout: Layout, values: Tensor, entries: bool
+) -> tuple[Tensor, Tensor]:
+    """The errors of the user's rows, (n, q), and their covariances, (n, q, q)."""
+    precision, observed = inverse.factorization.inverse_blocks(), inverse.system.observed
+    if entries or layout.cells is not None:  # in long format a row is one entry
+        precision = torch.diag_embed(diagonal(precision).real)
+    if observed is not None:
+        precision = precision + torch.diag_embed(~observed)
+    blocks = torch.linalg.inv(precision)
+    errors = layout.restore(mm(blocks, solution)[..., 0], values)
+    if layout.cells is not None:
+        return errors, torch.diag_embed(layout.restore(diagonal(blocks), values))
+    if len(blocks) < len(values):
+        blocks = blocks.new_zeros(len(values), *blocks.shape[1:]).index_copy(0, layout.rows, blocks)
+    return errors, blocks
+
+
+def _by_group(
+    inverse: Inverse, solution: Tensor, layout: Layout, values: Tensor, groups: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `_by_row`. Groups of one size are taken together, as many as fill a chunk."""
+    rows, columns = (~values.isnan()).nonzero().T
+    numbered = torch.arange(solution.numel(), dtype=torch.float64, device=values.device)
+    places = layout.restore(numbered.view(solution.shape[:2]), values)[rows, columns].long()
+    groups = groups.to(values.device)[rows]
+    order = groups.argsort(stable=True)
+    sizes, step = groups.bincount()[groups[order]], _CHUNK // solution.numel()
+    largest = int(sizes.max())
+    require_memory(
+        4 * largest**2 * solution.element_size(),
+        values.device,
+        f"Leaving out a group of {largest:,} values",
+        "Use smaller groups, or predict that one from a model of the other rows.",
+    )
+    errors = solution.new_zeros(values.shape)
+    blocks = solution.new_zeros(*values.shape, values.shape[1])
+    for size in sizes.unique().tolist():
+        for held in order[sizes == size].view(-1, size).split(max(step // size, 1)):
+            row, column, place = rows[held], columns[held], places[held]
+            covariance = torch.linalg.inv(_precisions(inverse, solution, place, step))
+            errors[row, column] = mm(covariance, solution.reshape(-1, 1)[place])[..., 0]
+            g, i, j = (row[:, :, None] == row[:, None]).nonzero().T
+            blocks[row[g, i], column[g, i], column[g, j]] = covariance[g, i, j]
+    return errors, blocks
+
+
+def _precisions(inverse: Inverse, like: Tensor, places: Tensor, step: int) -> Tensor:
+    """(C⁻¹)_II for each row I of `places`, from `step` solves at a time on vectors `like`."""
+    count, size = places.shape
+    result = like.new_empty(count * size, size)
+    for part in slices(count * size, step):
+        wanted = torch.arange(part.start, part.stop, device=like.device)
+        each = wanted - part.start
+        units = like.real.new_zeros(like.numel(), len(wanted))
+        units[places.flatten()[part], each] = 1
+        solved = inverse.solve(units.unflatten(0, like.shape[:2])).flatten(0, 1)
+        result[part] = solved[places[wanted // size], each[:, None]]
+    return result.view(count, size, size).mT
 
 
 def fill_gaps(posterior: GaussianProcess, problem: Problem) -> Prediction:
