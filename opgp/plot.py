@@ -67,6 +67,21 @@ def _observed(model: ExactModel) -> np.ndarray:
     return _table(data.values[..., None].where(picks, torch.nan).nanmean(1))
 
 
+def _typical(model: ExactModel) -> Tensor:
+    """A point (p,): the median of each input, or its commonest level."""
+    point = model.data.x.median(0).values
+    for column, name in enumerate(model.schema.categorical):
+        if name:
+            point[column] = model.data.x[:, column].mode().values
+    return point
+
+
+def _bars(axes: Axes, x: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Any:
+    (line,) = axes.plot(x, mean, "o")
+    axes.vlines(x, lower, upper, color=line.get_color(), alpha=0.4, linewidth=5)
+    return line
+
+
 def _band(axes: Axes, x: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Any:
     (line,) = axes.plot(x, mean, linewidth=1.3)
     axes.fill_between(x, lower, upper, color=line.get_color(), alpha=0.25, linewidth=0)
@@ -89,8 +104,9 @@ def predictions(
     Args:
         model: a model with d outputs, as from `opgp.fit`.
         x: where to predict, (m,), (m, p) or a table. By default across the data, with other inputs
-            at their medians.
-        along: the input on the horizontal axis, by name or position, if there are several.
+            at their medians or commonest levels.
+        along: the input on the horizontal axis, by name or position, if there are several. A
+            categorical one gets a bar for each level.
         outputs: which to show, by name or position; by default all.
         level: the probability of the band, between 0 and 1.
         noisy: whether the band is for new observations.
@@ -119,8 +135,13 @@ def predictions(
     column = _position(
         along or 0, [c.name for c in inputs] if inputs else _input_names(model), "along"
     )
-    if x is None:
-        points = known.median(0).values.repeat(500, 1)
+    inputs = model.schema.including(x).inputs
+    levels = inputs[column].levels if inputs else None
+    if x is None and levels:
+        points = _typical(model).repeat(len(levels), 1)
+        points[:, column] = torch.arange(len(levels)).to(known)
+    elif x is None:
+        points = _typical(model).repeat(500, 1)
         points[:, column] = (
             torch.linspace(0, 1, 500).to(known) * np.ptp(_table(known)[:, column])
             + known[:, column].min()
@@ -136,10 +157,10 @@ def predictions(
         _position(key, names, "outputs")
         for key in (range(len(names)) if outputs is None else outputs)
     ]
-    panels = _panels(len(chosen), axes, (8, 1.9))
+    panels, draw = _panels(len(chosen), axes, (8, 1.9)), _bars if levels else _band
     for panel, i in zip(panels, chosen, strict=True):
         parts = (np.real, np.imag) if model.complex else (np.real,)
-        lines = [_band(panel, new, *(part(curve[:, i]) for curve in curves)) for part in parts]
+        lines = [draw(panel, new, *(part(curve[:, i]) for curve in curves)) for part in parts]
         for part, line in zip(parts, lines, strict=True) if known.shape[1] == 1 else ():
             colour, present = line.get_color() if model.complex else "black", ~np.isnan(seen[:, i])
             panel.plot(
@@ -149,6 +170,8 @@ def predictions(
             panel.legend(lines, ["real", "imaginary"])
         if new.dtype.kind == "M":
             panel.xaxis.set_major_formatter(ConciseDateFormatter(panel.xaxis.get_major_locator()))
+        if levels:
+            panel.set_xticks(range(len(levels)), levels, rotation=45, ha="right", **_PLAIN)
         panel.set_ylabel(names[i], **_PLAIN)
     panels[-1].set_xlabel(_input_names(model)[column], **_PLAIN)
     return _figure(panels[0])
@@ -276,7 +299,7 @@ def calibration(
 def vector_field(model: ExactModel, *, arrows: int = 20, axes: Any = None) -> Figure:
     """The first two outputs as arrows over the first two inputs, on the deviation of that vector.
 
-    The data are in red. Further inputs are held at their medians.
+    The data are in red. Further inputs are held at their medians or commonest levels.
 
     Args:
         model: a model with d outputs, as from `opgp.fit`.
@@ -287,7 +310,8 @@ def vector_field(model: ExactModel, *, arrows: int = 20, axes: Any = None) -> Fi
         The figure.
 
     Raises:
-        ValueError: if the model is complex, or has fewer than two inputs or two outputs.
+        ValueError: if the model is complex, has fewer than two inputs or two outputs, or one of
+            its first two inputs is categorical.
 
     Examples:
         >>> import torch, opgp
@@ -300,11 +324,13 @@ def vector_field(model: ExactModel, *, arrows: int = 20, axes: Any = None) -> Fi
     known = model.data.x
     if min(known.shape[1], model.data.d) < 2 or model.complex:
         raise ValueError("A vector field needs at least two inputs and two real outputs.")
+    if any(model.schema.categorical[:2]):
+        raise ValueError("A vector field needs its first two inputs to be numbers, not categories.")
     old = _table(known)
     east, north = np.meshgrid(
         *(np.linspace(old[:, i].min(), old[:, i].max(), arrows) for i in (0, 1))
     )
-    points = known.median(0).values.repeat(east.size, 1)
+    points = _typical(model).repeat(east.size, 1)
     points[:, :2] = torch.from_numpy(np.column_stack([east.ravel(), north.ravel()]))
     law, (panel,) = model.predict(points), _panels(1, axes, (6.4, 4.8))
     mean, deviation = _table(law.mean)[:, :2], np.sqrt(_table(law.variance)[:, :2].sum(1))

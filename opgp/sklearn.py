@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel, MaternKernel
+from narwhals.dependencies import is_into_dataframe
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import check_array, check_random_state
@@ -12,12 +13,14 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 
 from ._utils.arrays import ArrayLike, spread
 from ._utils.modules import independent_copy
+from .data.columns import HOW_TO_MARK, columns_of, is_categorical
 from .data.observations import Observations
 from .data.schema import Schema
 from .fitting import fit
 from .kernel_ridge import ridge
 from .kernel_ridge.single import weighted
 from .kernels import Separable
+from .kernels.categorical import with_categories
 from .kernels.stock import is_scalar
 from .solvers import Solver
 
@@ -45,13 +48,31 @@ def _by_output(values: torch.Tensor, axes: int) -> np.ndarray:
 
 class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _training_data(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        x, y = validate_data(self, X, y, validate_separately=({"dtype": np.float64}, _TARGETS))
+        """A table with categorical columns is read as `opgp.fit` reads it, with codes for those."""
+        columns = columns_of(X, "X") if is_into_dataframe(X) else None
+        if columns and any(map(is_categorical, columns.values())):
+            validate_data(self, X, y, skip_check_array=True)
+            self.schema_ = Schema.of(X, None, None)
+            x, y = self.schema_.points(X), check_array(y, input_name="y", **_TARGETS)
+        else:
+            try:
+                x, y = validate_data(
+                    self, X, y, validate_separately=({"dtype": np.float64}, _TARGETS)
+                )
+            except ValueError as error:
+                if columns and "could not convert string" in str(error):
+                    raise ValueError(f"A column holds text: {error}. {HOW_TO_MARK}") from error
+                raise
+            self.schema_ = Schema()
         check_consistent_length(x, y)
         return x, y
 
-    def _new_points(self, X: ArrayLike) -> np.ndarray:
+    def _new_points(self, X: ArrayLike) -> ArrayLike:
         check_is_fitted(self)
-        return validate_data(self, X, dtype=np.float64, reset=False)
+        if self.schema_.inputs is None:
+            return validate_data(self, X, dtype=np.float64, reset=False)
+        validate_data(self, X, skip_check_array=True, reset=False)
+        return torch.as_tensor(self.schema_.points(X))
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """R², averaged over the outputs, on the values of y that are not NaN.
@@ -102,6 +123,7 @@ class GaussianProcessRegressor(_Regressor):
 
     Attributes:
         model_: the fitted `ExactModel`.
+        schema_: the columns of X, if it was a table with categorical ones.
 
     Examples:
         >>> import opgp
@@ -147,8 +169,10 @@ class GaussianProcessRegressor(_Regressor):
         noise = self.noise if noise is None else noise
         if noise is not None:  # matched by name while y has names
             noise = Schema.of(None, y, None).arrays(np.zeros(len(y)), y, noise, None).noise
+        x, y = self._training_data(X, y)
         self.model_ = fit(
-            *self._training_data(X, y),
+            x if self.schema_.inputs is None else X,
+            y,
             kernel=self.kernel,
             mean=self.mean,
             noise=noise,
@@ -215,13 +239,15 @@ class RidgeRegressor(_Regressor):
     Args:
         kernel: operator-valued, or scalar for the same on each output. By default Matérn-5/2.
         alpha: the penalty.
-        lengthscale: of the default kernel, as a multiple of √p deviations of each column.
+        lengthscale: of the default kernel, as a multiple of √p deviations of each column. A
+            categorical column counts as having deviation 1.
         fit_intercept: whether to take each output's mean out first.
         solver: an exact solver from `opgp.solvers`; by default the cheapest.
 
     Attributes:
         ridge_: the fit of y less `intercept_`.
         intercept_: each output's weighted mean, (d,) or (); zero without `fit_intercept`.
+        schema_: the columns of X, if it was a table with categorical ones.
 
     Examples:
         >>> import opgp
@@ -270,9 +296,11 @@ class RidgeRegressor(_Regressor):
             deviations = _mean((shifted - _mean(shifted, weights)) ** 2, weights) ** 0.5
             scales = data.x.new_tensor(deviations)
             scales = scales.where(scales > 0, spread(data.x))
+            scales[[i for i, name in enumerate(self.schema_.categorical) if name]] = 1
             kernel.lengthscale = self.lengthscale * x.shape[1] ** 0.5 * scales
         else:
             kernel = independent_copy(self.kernel)
+        kernel = with_categories(kernel, self.schema_.categorical)
         if is_scalar(kernel, data.x):
             kernel = Separable(kernel, np.eye(data.d))
         centre = _mean(y, weights) * self.fit_intercept

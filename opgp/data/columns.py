@@ -18,6 +18,11 @@ _NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?")
 _DAY = 86_400
 _PER_SECOND = {unit: 1000**i for i, unit in enumerate(["s", "ms", "us", "ns", "ps", "fs", "as"])}
 _ZONED, _UNZONED = "times with a zone", "times without a zone"
+CATEGORIES = "categories"
+HOW_TO_MARK = (
+    "If it is an input with unordered levels, mark it as categorical, by astype('category') in "
+    "pandas or cast(pl.Categorical) in polars."
+)
 
 
 def columns_of(value: Any, name: str) -> Columns | None:
@@ -61,6 +66,10 @@ class _Values(NamedTuple):
     fraction: np.ndarray | float = 0.0
 
 
+def is_categorical(column: nw.Series | np.ndarray) -> bool:
+    return isinstance(column, nw.Series) and column.dtype in (nw.Categorical, nw.Enum)
+
+
 def _values(column: nw.Series | np.ndarray, label: str) -> _Values:
     zoned = False
     if isinstance(column, nw.Series):
@@ -69,9 +78,9 @@ def _values(column: nw.Series | np.ndarray, label: str) -> _Values:
             column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         if nulls.all() and not dtype.is_temporal():
             return _Values("numbers", np.full(len(column), np.nan))
-        if dtype in (nw.Categorical, nw.Enum):
+        if is_categorical(column):
             cells = {row: cell for row, cell in enumerate(column.to_list()) if not nulls[row]}
-            raise _not_numeric(label, "categories", cells)
+            raise _not_numeric(label, CATEGORIES, cells)
         if (dtype.is_numeric() and dtype != nw.Decimal) or dtype == nw.Boolean:
             column = column.cast(nw.Float64)
         array = column.to_numpy()
@@ -179,22 +188,40 @@ def _not_numeric(label: str, found: str, cells: dict[int, Any]) -> TypeError:
         f"{label} is not numeric: it holds {found} such as {cells[row]!r} in row {row}, counting "
         "from 0. Drop any rows that are not data, and convert the column to numbers or dates "
         "(periods by to_timestamp). If it says which output a row holds, name it as task=."
+        + f" {HOW_TO_MARK}"
+        * (found != CATEGORIES and label.endswith("of x"))
     )
 
 
 class Input(NamedTuple):
-    """A column of x. Times count days since `origin`, in UTC if they have a zone."""
+    """A column of x. Times count days since `origin`, in UTC if they have a zone.
+
+    Categories are coded by their place among `levels`. Those are in the order of their first rows,
+    so neither their names nor the table's own codes reach the model.
+    """
 
     name: str
     kind: str = "numbers"
     origin: str | None = None
+    levels: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, name: str, column: nw.Series | np.ndarray) -> "Input":
         """The origin of times is the earliest of them, rounded down to a second."""
+        if is_categorical(column):
+            return cls(name, CATEGORIES, levels=()).including(column)
         kind, whole, _ = _finite_values(column, name)
         timed = kind in (_ZONED, _UNZONED)
         return cls(name, kind, str(np.datetime64(int(whole.min()), "s")) if timed else None)
+
+    def including(self, column: nw.Series | np.ndarray) -> "Input":
+        """With any levels of `column` that are new, after the known ones."""
+        if self.levels is None:
+            return self
+        return self._replace(levels=tuple(self._codes(labels_of(column, self.name))))
+
+    def _codes(self, labels: list[str]) -> dict[str, int]:
+        return {level: i for i, level in enumerate(dict.fromkeys([*(self.levels or ()), *labels]))}
 
     @property
     def _start(self) -> int:
@@ -202,9 +229,15 @@ class Input(NamedTuple):
         return 0 if self.origin is None else int(np.datetime64(self.origin, "s").astype(np.int64))
 
     def read(self, column: nw.Series | np.ndarray) -> np.ndarray:
-        """The column as numbers (n,). It must be finite, and of the kind that was fitted."""
+        """The column as numbers (n,). It must be finite, and of the kind that was fitted.
+
+        Levels may come in a column of any type, and each new one gets a code of its own.
+        """
         if not len(column):
             return np.zeros(0)
+        if self.levels is not None:
+            codes = self._codes(labels := labels_of(column, self.name))
+            return np.array([codes[label] for label in labels], float)
         kind, whole, fraction = _finite_values(column, self.name)
         if kind != self.kind:
             raise TypeError(
@@ -225,6 +258,8 @@ class Input(NamedTuple):
         return np.datetime64(self._start, "s") + offsets
 
     def __str__(self) -> str:
+        if self.levels is not None:
+            return f"{self.name} ({len(self.levels)} level{'s' * (len(self.levels) != 1)})"
         since = f" since {self.origin}{' UTC' * ('with a' in self.kind)}" if self.origin else ""
         return self.name if self.kind == "numbers" else f"{self.name} (days{since})"
 
@@ -253,12 +288,24 @@ def numbers(column_name: str, column: Any, name: str) -> np.ndarray:
     return values
 
 
-def tasks(column: Any, task: str) -> list[Any]:
-    if (nulls := column.is_null().to_numpy()).any():
+def cells_of(column: Any, name: str) -> list[Any]:
+    """The tasks or the levels in a column of x, of which none may be missing."""
+    found = column.to_list() if isinstance(column, nw.Series) else list(column)
+    if any(nulls := list(map(is_null, found))):
         raise ValueError(
-            f"Column {task!r} of x is missing in row {nulls.argmax()}, counting from 0."
+            f"Column {name!r} of x is missing in row {nulls.index(True)}, counting from 0; drop "
+            "or fill that row."
         )
-    return column.to_list()
+    return found
+
+
+def label_of(value: Any) -> str:
+    """3 and 3.0 are one task, or one level."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def labels_of(column: Any, name: str) -> list[str]:
+    return list(map(label_of, cells_of(column, name)))
 
 
 def is_numeric_array(value: Any) -> bool:

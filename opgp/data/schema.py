@@ -1,7 +1,7 @@
 """Which columns a model was fitted to, and matching other tables to them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -20,11 +20,13 @@ from .columns import (
     Columns,
     Input,
     backend_of,
+    cells_of,
     columns_of,
     index_of,
     is_numeric_array,
+    label_of,
+    labels_of,
     numbers,
-    tasks,
 )
 
 
@@ -70,11 +72,6 @@ def require_same_index(**tables: Any) -> None:
                 "together. Align them. To pair them by position, call reset_index(drop=True) on "
                 "each table, and pass an index as a list."
             )
-
-
-def _label(value: Any) -> str:
-    """3 and 3.0 are one task."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _keys(y: Any) -> tuple[Any, ...] | None:
@@ -163,12 +160,24 @@ class Schema:
                     f"With task={task!r}, x must be a DataFrame of that column and the inputs."
                 )
             found = sorted(
-                set(tasks(inputs.pop(task), task)), key=lambda v: (isinstance(v, str), v)
+                set(cells_of(inputs.pop(task), task)), key=lambda v: (isinstance(v, str), v)
             )
-            by_name = {_label(value): value for value in found}
+            by_name = {label_of(value): value for value in found}
             names, keys = tuple(by_name), tuple(by_name.values())
         columns = tuple(Input.of(*pair) for pair in (inputs or {}).items() if len(pair[1]))
         return cls(columns or None, names, keys or None, task, backend_of(x) or backend_of(y))
+
+    @property
+    def categorical(self) -> list[str | None]:
+        """For each input, its name if it holds levels, and else None."""
+        return [None if part.levels is None else part.name for part in self.inputs or ()]
+
+    def including(self, x: Any) -> "Schema":
+        """With any new levels of x, under the codes that `points` gives them."""
+        if not (self.inputs and any(self.categorical) and (columns := columns_of(x, "x"))):
+            return self
+        chosen = _select(columns, [part.name for part in self.inputs], x, "x")
+        return replace(self, inputs=tuple(map(Input.including, self.inputs, chosen)))
 
     def points(self, x: Any) -> Any:
         """x as an array, with a table's columns in the order of the fit."""
@@ -184,10 +193,11 @@ class Schema:
                 "x is one row as a Series; pass it as a DataFrame, as in df.iloc[[i]]."
             )
         if (columns := columns_of(x, "x")) is None:
-            timed = [part.name for part in self.inputs or () if part.kind != "numbers"]
-            if timed and not isinstance(x, Tensor) and np.size(x):
+            coded = [part for part in self.inputs or () if part.kind != "numbers"]
+            if coded and not isinstance(x, Tensor) and np.size(x):
+                held = "times; pass those" if coded[0].levels is None else "levels; pass a table"
                 raise TypeError(
-                    f"x holds plain numbers or text, but {timed[0]!r} held times; pass those."
+                    f"x holds plain numbers or text, but {coded[0].name!r} held {held}."
                 )
             return x.to_list() if is_into_series(x) else x
         inputs = self.inputs or tuple(map(Input, columns))
@@ -200,7 +210,7 @@ class Schema:
         if columns is None or self.task is None or self.task not in columns:
             return None
         places = {name: i for i, name in enumerate(self.outputs or ())}
-        labels = list(map(_label, tasks(columns[self.task], self.task)))
+        labels = labels_of(columns[self.task], self.task)
         if unknown := [label for label in labels if label not in places]:
             raise ValueError(f"The model knows no task {unknown[0]!r}; it knows {list(places)}.")
         picks = np.zeros((len(labels), len(places)))
@@ -211,7 +221,7 @@ class Schema:
         """The variance of each output, if `noise` is a Series that is indexed by them."""
         if self.outputs is None or not is_into_series(noise) or (index := index_of(noise)) is None:
             return None
-        labels, numbered = list(map(_label, index)), index.dtype.kind in "iuf"
+        labels, numbered = list(map(label_of, index)), index.dtype.kind in "iuf"
         by_row = len(index) == count and (numbered if rows is None else index.equals(rows))
         if sorted(labels) != sorted(self.outputs):
             if not (numbered or by_row) and set(labels) & set(self.outputs):

@@ -24,6 +24,7 @@ from ..kernels import (
     profiles,
 )
 from ..kernels.base import Scaling
+from ..kernels.categorical import with_categories
 from ..kernels.means import Mean, MeanLike, as_mean
 from ..kernels.radial.bags import looks_like_bags
 from ..kernels.stock import is_scalar
@@ -64,7 +65,8 @@ def fit(
         x: points, (n,) or (n, p); curves or measures, for a kernel on those; or an
             `Observations` in place of x, y, noise and directions.
         y: (n, d) or (n,), real or complex. NaN means not observed. x and y may be DataFrames or
-            Series, of pandas or polars. Times among the inputs count in days.
+            Series, of pandas or polars. Times among the inputs count in days. Inputs of a
+            categorical or enum type are unordered levels.
         task: for a long table, the column of x that says which output each row of y holds.
         kernel: a copy is trained, starting from any value that was set and from the data for the
             rest. A scalar kernel gets a learned coupling. By default a few are compared.
@@ -83,9 +85,9 @@ def fit(
 
     Raises:
         ValueError: if the shapes disagree, x is not finite, an output is never observed, the data
-            are past a limit, values that are to be interpolated contradict one another, or the
-            inducing points are too few.
-        TypeError: if x or y is not numeric.
+            are past a limit, values that are to be interpolated contradict one another, the
+            inducing points are too few, or the kernel cannot take a categorical column.
+        TypeError: if y is not numeric, or x holds plain text.
         MemoryError: if the solver cannot fit in memory. The message names others that would.
 
     Examples:
@@ -129,7 +131,7 @@ def fit(
         kernel = MaternKernel(2.5, ard_num_dims=like.shape[1])
     if kernel is not None:
         as_operator_kernel(kernel)
-        kernel = independent_copy(kernel)
+        kernel = with_categories(independent_copy(kernel), schema.categorical)
         if is_scalar(kernel, like):
             factors = [Covariance(d, complex=is_complex) for d in data.output_shape or (1,)]
             kernel = Separable(kernel, TensorProduct(*factors) if factors[1:] else factors[0])
@@ -171,7 +173,10 @@ def fit(
             bar.update,
             data if transform and data.has_known_noise else None,
         )
-        trained = choose_kernel(training) if kernel is None else train_given(training, kernel)
+        if kernel is None:
+            trained = choose_kernel(training, schema.categorical)
+        else:
+            trained = train_given(training, kernel)
     if not trained.search.converged:
         warnings.warn(
             f"fit did not converge in max_steps={max_steps}; raise it, or continue with "

@@ -7,6 +7,7 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 
 from ..kernels import Covariance, OperatorKernel, Separable
+from ..kernels.categorical import with_categories
 from ..models.exact import ExactModel
 from ..solvers import Inducing, StateSpace
 from .adequacy import run_inducing
@@ -90,7 +91,7 @@ def train_given(training: Training, kernel: OperatorKernel) -> ExactModel:
     return _finish(training, {name: _Fitted(parameters, training.run(parameters, rows))}, rows)
 
 
-def choose_kernel(training: Training) -> ExactModel:
+def choose_kernel(training: Training, categorical: list[str | None]) -> ExactModel:
     """Four smoothnesses; then the roughest plus the best other, with one coupling or two.
 
     Each candidate starts where a similar one ended.
@@ -102,7 +103,9 @@ def choose_kernel(training: Training) -> ExactModel:
         return RBFKernel(ard_num_dims=p) if nu is None else MaternKernel(nu, ard_num_dims=p)
 
     def term(kernel: Kernel) -> Separable:
-        return Separable(kernel, Covariance(d, complex=training.complex))
+        return Separable(
+            with_categories(kernel, categorical), Covariance(d, complex=training.complex)
+        )
 
     first = training.begin(term(base("Matérn-3/2")))
     chain = training.solver is None and p == 1 and len(training.data.layout.distinct) > LONG

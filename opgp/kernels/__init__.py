@@ -2,6 +2,7 @@
 
 from . import distances, profiles
 from .algebra import Congruence, Modulated, OperatorKernel, Scaled, Signed, Sum, Warped
+from .categorical import Categorical
 from .couplings import Grouped, Isotropic, TensorProduct
 from .covariance import Coupling, Covariance
 from .cross import Convolved, MultivariateMatern, SpectralMixture
@@ -22,6 +23,7 @@ __all__ = [
     "AffineMixing",
     "Bag",
     "Basis",
+    "Categorical",
     "CompletelyPositive",
     "Congruence",
     "Convolved",

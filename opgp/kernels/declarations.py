@@ -13,6 +13,7 @@ from ..saving import declare
 from ..saving.stock import children, listed
 from . import distances, profiles
 from .algebra import Congruence, InUnits, Modulated, Scaled, Signed, Sum, Warped
+from .categorical import Categorical
 from .couplings import Fixed, Grouped, Isotropic, TensorProduct
 from .covariance import Coupling, Covariance
 from .cross import Convolved, MultivariateMatern, SpectralMixture
@@ -143,6 +144,7 @@ declare_kernel(
 
 # Scalar kernels, their profiles and their distances
 
+declare(Categorical)
 declare(Lines, free=("signs",), frequencies=attrgetter("signs"))
 declare(Fading, free=("width",), high=lambda k: k.low + k.width)
 for _kind in profiles.Mixture, profiles.Product:

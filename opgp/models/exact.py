@@ -383,7 +383,9 @@ class ExactModel(gpytorch.models.ExactGP):
         model = independent_copy(self)
         rows = self.schema.labels(y if self.schema.inputs is None else x).rows
         if not isinstance(x, Observations):
-            x, y, noise, directions = self.schema.arrays(x, y, noise, directions)
+            table = x
+            x, y, noise, directions = self.schema.arrays(table, y, noise, directions)
+            model.schema = self.schema.including(table)
         if not isinstance(x, Observations) and (y is None or not as_tensor(y, "y").isnan().all()):
             if noise is None and self.data.has_known_noise:
                 raise ValueError(

@@ -49,6 +49,9 @@ CATALOGUE = {
     "tensors": lambda: kernels.Separable(
         RBFKernel(), kernels.TensorProduct(opgp.Covariance(2), torch.eye(2))
     ),
+    "categorical": lambda: kernels.Separable(
+        kernels.Categorical(MaternKernel(), [1]), opgp.Covariance(2)
+    ),
 }
 
 
