@@ -27,6 +27,7 @@ from ..data.observations import (
 from ..data.schema import Labels, Schema
 from ..kernels.means import MeanLike, as_mean
 from ..linalg.matrices import mm
+from ..process.components import predict_components
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..saving import save
@@ -288,6 +289,42 @@ class ExactModel(gpytorch.models.ExactGP):
     @property
     def _predictor(self) -> GaussianProcess:
         return self.process.detach() if self.detached else self.process
+
+    def components(
+        self, x: ArrayLike, *, directions: ArrayLike | None = None
+    ) -> dict[str, Prediction]:
+        """The laws of the mean and of each summand of the kernel at x, given all the data.
+
+        Their means add up to that of `predict(x)`. Their variances do not, as the parts are
+        correlated given the data. Under transform="log" they are the components of log y, and add
+        up to `predict(x).log`.
+
+        Args:
+            x: m points, (m,) or (m, p), or batches of them, (..., m, p). It may be a table.
+            directions: as for `predict`.
+
+        Returns:
+            A `Prediction` shaped like that of `predict` for "mean", and then for each summand. One
+            that has a `name` attribute stays whole under that name. Any other is named by its type,
+            as "matern" or "rbf", and a repeated name gets a number, as "matern 2".
+
+        Raises:
+            ValueError: if x is not finite or has other columns than the data.
+
+        Examples:
+            >>> import opgp
+            >>> from gpytorch.kernels import LinearKernel, RBFKernel
+            >>> data = opgp.Observations([0.0, 1.0, 2.0], [0.0, 1.5, 2.0])
+            >>> list(opgp.ExactModel(data, LinearKernel() + RBFKernel()).components([3.0]))
+            ['mean', 'linear', 'rbf']
+        """
+        points, _, _, directions = self.schema.arrays(x, None, None, directions)
+        given = self._predictor.conditioning()
+        assert given is not None
+        parts = predict_components(given, points, directions)
+        for part in parts.values():
+            part.labels = self.schema.labels(x, named=directions is None and self._has_names)
+        return parts
 
     def fill(self) -> Prediction:
         """The table y with its gaps predicted; observed values are themselves, with variance 0.
