@@ -279,12 +279,15 @@ def models(way):
         model.predict(NEW[None], noise=0.1),
         model.loo(),
         model.loo("entry"),
+        model.loo(np.arange(len(X)) % 3),
+        *model.components(NEW).values(),
         model.fill(),
         model.update(NEW, Y[:3], noise=0.1).predict(NEW),
     ]:
         yield from moments(law)
     yield model.predict(NEW).to_frame().to_numpy(copy=True)
     yield model.predict(NEW).interval()[0]
+    yield model.predict(NEW, noisy=True).log_density(Y[:3])
 
 
 @feature(1e-2, WITHOUT_MODULES)

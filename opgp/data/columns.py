@@ -2,9 +2,11 @@
 
 import datetime
 import re
+import warnings
 from collections import Counter
 from numbers import Number
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -218,10 +220,24 @@ class Input(NamedTuple):
         """With any levels of `column` that are new, after the known ones."""
         if self.levels is None:
             return self
-        return self._replace(levels=tuple(self._codes(labels_of(column, self.name))))
+        return self._replace(levels=self._coded(column)[0])
 
-    def _codes(self, labels: list[str]) -> dict[str, int]:
-        return {level: i for i, level in enumerate(dict.fromkeys([*(self.levels or ()), *labels]))}
+    def _coded(self, column: nw.Series | np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
+        """The known levels and then the new ones, and each row's place among them."""
+        known = self.levels or ()
+        labels = [normalize("NFC", label) for label in labels_of(column, self.name)]
+        codes = {level: i for i, level in enumerate(dict.fromkeys([*known, *labels]))}
+        spellings: dict[str, str] = {}
+        for level, code in codes.items() if len(codes) > len(known) else ():
+            plain = " ".join(normalize("NFKC", level).casefold().split()).rstrip(".")
+            if (first := spellings.setdefault(plain, level)) != level and code >= len(known):
+                warnings.warn(
+                    f"Column {self.name!r} of x has the levels {first!r} and {level!r}, which are "
+                    "kept apart. If they are one, spell them alike.",
+                    stacklevel=2,
+                )
+                break
+        return tuple(codes), np.array([codes[label] for label in labels], float)
 
     @property
     def _start(self) -> int:
@@ -236,8 +252,7 @@ class Input(NamedTuple):
         if not len(column):
             return np.zeros(0)
         if self.levels is not None:
-            codes = self._codes(labels := labels_of(column, self.name))
-            return np.array([codes[label] for label in labels], float)
+            return self._coded(column)[1]
         kind, whole, fraction = _finite_values(column, self.name)
         if kind != self.kind:
             raise TypeError(

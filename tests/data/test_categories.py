@@ -112,6 +112,19 @@ def test_names_and_units_change_nothing(model):
     assert_same_law(other.predict(changed(NEW)), model.predict(NEW), 1e-5)
 
 
+@pytest.mark.parametrize("spelling", ["East", " east", "east.", "\uff45ast"])
+def test_levels_that_look_alike_stay_apart_with_a_warning(model, spelling):
+    with pytest.warns(UserWarning, match=f"'east' and '{spelling}'"):
+        assert_same_law(model.predict(NEW[:1].assign(site=spelling)), model.predict(NEW[1:2]))
+    with pytest.warns(UserWarning, match="'site' of x has the levels"):
+        other = fit(X.assign(site=X["site"].cat.rename_categories({"west": spelling})))
+    assert_close(other.log_prob(), model.log_prob(), 0)
+
+
+def test_unicode_forms_of_an_accent_are_one_level(model):
+    assert_same_law(*(model.predict(NEW.assign(site=name)) for name in ("süd", "su\u0308d")))
+
+
 def test_update_and_saving_keep_new_levels(model, tmp_path):
     larger = model.update(NEW[2:3], [5.0]).update(NEW[1:2], [-3.0])
     assert larger.schema.inputs[0].levels[4:] == ("mars", "moon")
