@@ -26,7 +26,7 @@ def numbers(label: str, values: Tensor, style: str = ".4g") -> Iterator[str]:
         max_line_width=110,
     )
     head, *rest = text.replace("[", " ").replace("]", "").splitlines()
-    yield f"{label + ':':<14}{head.strip() if not rest else head[1:].lstrip()}"
+    yield f"{label + ': ':<14}{head.strip() if not rest else head[1:].lstrip()}"
     yield from (" " * 14 + line.lstrip() for line in rest)
 
 
