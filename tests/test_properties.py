@@ -204,7 +204,7 @@ def test_an_interrupted_fit_leaves_its_arguments_usable(step):
     before = copy.deepcopy(kernel.state_dict())
 
     def mean(x):
-        if next(calls) == 3 * step:
+        if next(calls) == step:
             raise KeyboardInterrupt
         return x.cos()
 

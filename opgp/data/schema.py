@@ -1,7 +1,7 @@
 """Which columns a model was fitted to, and matching other tables to them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -20,11 +20,13 @@ from .columns import (
     Columns,
     Input,
     backend_of,
+    cells_of,
     columns_of,
     index_of,
     is_numeric_array,
+    label_of,
+    labels_of,
     numbers,
-    tasks,
 )
 
 
@@ -72,16 +74,25 @@ def require_same_index(**tables: Any) -> None:
             )
 
 
-def _label(value: Any) -> str:
-    """3 and 3.0 are one task."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _keys(y: Any) -> tuple[Any, ...] | None:
     """pandas' own labels of the columns of y."""
     if is_pandas_dataframe(y):
         return tuple(y.columns.tolist())
     return (y.name,) if is_pandas_series(y) and y.name not in (None, "") else None
+
+
+def _table(table: Any, name: str, names: Sequence[str] | None) -> Any:
+    """As an array, with the columns `names`. Those that it leaves out are gaps."""
+    if (columns := columns_of(table, name)) is None:
+        return table
+    wide = is_into_dataframe(table)
+    if names is not None and (wide or len(names) > 1):
+        known, gaps = set(names), np.full(len(table), np.nan)
+        if known - set(columns) and (extra := [c for c in columns if c not in known]):
+            raise ValueError(f"{name} has the column {extra[0]!r}, and not all of {list(names)}.")
+        columns, wide = {c: columns.get(c, gaps) for c in names}, True
+    found = np.column_stack([numbers(*pair, name) for pair in columns.items()])
+    return found if wide and (names is not None or len(columns) > 1) else found[:, 0]
 
 
 class Labels(NamedTuple):
@@ -98,6 +109,11 @@ class Labels(NamedTuple):
     keys: tuple[Any, ...] | None = None
     rows: Any = None
     backend: str | None = None
+
+    def values(self, y: Any) -> Any:
+        """y as an array, with a table's columns in the order of `names`."""
+        require_same_index(x=self.rows, y=y)
+        return _table(y, "y", self.names)
 
     def frame(self, values: Tensor, statistic: str) -> Any:
         table = values.numpy(force=True).reshape(len(values), values.shape[1:].numel())
@@ -144,12 +160,24 @@ class Schema:
                     f"With task={task!r}, x must be a DataFrame of that column and the inputs."
                 )
             found = sorted(
-                set(tasks(inputs.pop(task), task)), key=lambda v: (isinstance(v, str), v)
+                set(cells_of(inputs.pop(task), task)), key=lambda v: (isinstance(v, str), v)
             )
-            by_name = {_label(value): value for value in found}
+            by_name = {label_of(value): value for value in found}
             names, keys = tuple(by_name), tuple(by_name.values())
         columns = tuple(Input.of(*pair) for pair in (inputs or {}).items() if len(pair[1]))
         return cls(columns or None, names, keys or None, task, backend_of(x) or backend_of(y))
+
+    @property
+    def categorical(self) -> list[str | None]:
+        """For each input, its name if it holds levels, and else None."""
+        return [None if part.levels is None else part.name for part in self.inputs or ()]
+
+    def including(self, x: Any) -> "Schema":
+        """With any new levels of x, under the codes that `points` gives them."""
+        if not (self.inputs and any(self.categorical) and (columns := columns_of(x, "x"))):
+            return self
+        chosen = _select(columns, [part.name for part in self.inputs], x, "x")
+        return replace(self, inputs=tuple(map(Input.including, self.inputs, chosen)))
 
     def points(self, x: Any) -> Any:
         """x as an array, with a table's columns in the order of the fit."""
@@ -165,10 +193,11 @@ class Schema:
                 "x is one row as a Series; pass it as a DataFrame, as in df.iloc[[i]]."
             )
         if (columns := columns_of(x, "x")) is None:
-            timed = [part.name for part in self.inputs or () if part.kind != "numbers"]
-            if timed and not isinstance(x, Tensor) and np.size(x):
+            coded = [part for part in self.inputs or () if part.kind != "numbers"]
+            if coded and not isinstance(x, Tensor) and np.size(x):
+                held = "times; pass those" if coded[0].levels is None else "levels; pass a table"
                 raise TypeError(
-                    f"x holds plain numbers or text, but {timed[0]!r} held times; pass those."
+                    f"x holds plain numbers or text, but {coded[0].name!r} held {held}."
                 )
             return x.to_list() if is_into_series(x) else x
         inputs = self.inputs or tuple(map(Input, columns))
@@ -181,33 +210,18 @@ class Schema:
         if columns is None or self.task is None or self.task not in columns:
             return None
         places = {name: i for i, name in enumerate(self.outputs or ())}
-        labels = list(map(_label, tasks(columns[self.task], self.task)))
+        labels = labels_of(columns[self.task], self.task)
         if unknown := [label for label in labels if label not in places]:
             raise ValueError(f"The model knows no task {unknown[0]!r}; it knows {list(places)}.")
         picks = np.zeros((len(labels), len(places)))
         picks[range(len(labels)), [places[label] for label in labels]] = 1
         return picks
 
-    def _table(self, table: Any, name: str, names: Sequence[str] | None) -> Any:
-        """As an array, with the columns `names`. Those that it leaves out are gaps."""
-        if (columns := columns_of(table, name)) is None:
-            return table
-        wide = is_into_dataframe(table)
-        if names is not None and (wide or len(names) > 1):
-            known, gaps = set(names), np.full(len(table), np.nan)
-            if known - set(columns) and (extra := [c for c in columns if c not in known]):
-                raise ValueError(
-                    f"{name} has the column {extra[0]!r}, and not all of {list(names)}."
-                )
-            columns, wide = {c: columns.get(c, gaps) for c in names}, True
-        found = np.column_stack([numbers(*pair, name) for pair in columns.items()])
-        return found if wide and (names is not None or len(columns) > 1) else found[:, 0]
-
     def _by_output(self, noise: Any, rows: Any, count: int) -> np.ndarray | None:
         """The variance of each output, if `noise` is a Series that is indexed by them."""
         if self.outputs is None or not is_into_series(noise) or (index := index_of(noise)) is None:
             return None
-        labels, numbered = list(map(_label, index)), index.dtype.kind in "iuf"
+        labels, numbered = list(map(label_of, index)), index.dtype.kind in "iuf"
         by_row = len(index) == count and (numbered if rows is None else index.equals(rows))
         if sorted(labels) != sorted(self.outputs):
             if not (numbered or by_row) and set(labels) & set(self.outputs):
@@ -220,7 +234,7 @@ class Schema:
                 "The index of noise fits both the rows and the outputs; pass a DataFrame."
             )
         places = {label: i for i, label in enumerate(labels)}
-        return self._table(noise, "noise", None)[[places[name] for name in self.outputs]]
+        return _table(noise, "noise", None)[[places[name] for name in self.outputs]]
 
     def arrays(self, x: Any, y: Any, noise: Any, directions: Any) -> Arrays:
         """The data arguments of `fit`, `update` and `predict`."""
@@ -235,18 +249,18 @@ class Schema:
         names = (
             self.outputs if picks is None and (self.task is None or directions is None) else None
         )
-        values = self._table(y, "y", names)
+        values = _table(y, "y", names)
         if is_into_dataframe(directions) and self.outputs and (y is None or self.task):
             directions, names = (
-                np.nan_to_num(self._table(directions, "directions", self.outputs)),
+                np.nan_to_num(_table(directions, "directions", self.outputs)),
                 None,
             )
         if each is not None:
             noise = each[None] if picks is None else picks @ each
         elif is_into_series(noise):
-            noise = self._table(noise, "noise", None)[:, None]
+            noise = _table(noise, "noise", None)[:, None]
         else:
-            noise = self._table(noise, "noise", names)
+            noise = _table(noise, "noise", names)
         return Arrays(points, values, noise, directions if picks is None else picks)
 
     def labels(self, x: Any, *, named: bool = True) -> Labels:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .._utils.arrays import ArrayLike, as_tensor
 from .._utils.guards import guarded
 from .._utils.modules import independent_copy, without_cycle
+from ..data.groups import as_groups
 from ..data.observations import (
     NoiseSource,
     Observations,
@@ -26,6 +27,7 @@ from ..data.observations import (
 from ..data.schema import Labels, Schema
 from ..kernels.means import MeanLike, as_mean
 from ..linalg.matrices import mm
+from ..process.components import predict_components
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..saving import save
@@ -288,6 +290,42 @@ class ExactModel(gpytorch.models.ExactGP):
     def _predictor(self) -> GaussianProcess:
         return self.process.detach() if self.detached else self.process
 
+    def components(
+        self, x: ArrayLike, *, directions: ArrayLike | None = None
+    ) -> dict[str, Prediction]:
+        """The laws of the mean and of each summand of the kernel at x, given all the data.
+
+        Their means add up to that of `predict(x)`. Their variances do not, as the parts are
+        correlated given the data. Under transform="log" they are the components of log y, and add
+        up to `predict(x).log`.
+
+        Args:
+            x: m points, (m,) or (m, p), or batches of them, (..., m, p). It may be a table.
+            directions: as for `predict`.
+
+        Returns:
+            A `Prediction` shaped like that of `predict` for "mean", and then for each summand. One
+            that has a `name` attribute stays whole under that name. Any other is named by its type,
+            as "matern" or "rbf", and a repeated name gets a number, as "matern 2".
+
+        Raises:
+            ValueError: if x is not finite or has other columns than the data.
+
+        Examples:
+            >>> import opgp
+            >>> from gpytorch.kernels import LinearKernel, RBFKernel
+            >>> data = opgp.Observations([0.0, 1.0, 2.0], [0.0, 1.5, 2.0])
+            >>> list(opgp.ExactModel(data, LinearKernel() + RBFKernel()).components([3.0]))
+            ['mean', 'linear', 'rbf']
+        """
+        points, _, _, directions = self.schema.arrays(x, None, None, directions)
+        given = self._predictor.conditioning()
+        assert given is not None
+        parts = predict_components(given, points, directions)
+        for part in parts.values():
+            part.labels = self.schema.labels(x, named=directions is None and self._has_names)
+        return parts
+
     def fill(self) -> Prediction:
         """The table y with its gaps predicted; observed values are themselves, with variance 0.
 
@@ -305,20 +343,34 @@ class ExactModel(gpytorch.models.ExactGP):
         return self._of_table(prediction)
 
     @torch.no_grad()
-    def loo(self, by: Literal["point", "entry"] = "point") -> Prediction:
-        """Each row of y, or each single value, predicted from all the others, noise included.
+    def loo(self, by: Literal["point", "entry"] | ArrayLike = "point") -> Prediction:
+        """Each row of y, value or group of rows, predicted from all the others, noise included.
 
         It takes one factorization and keeps the hyperparameters. Gaps of y are NaN in the result.
 
         Args:
-            by: "point" leaves out whole rows, and "entry" single values.
+            by: "point" leaves out whole rows, and "entry" single values. A list, array or Series
+                with a hashable label for each row leaves out all the rows of one label at a time,
+                at one solve for each value and memory for the square of the largest group.
 
         Returns:
             A `Prediction` with the shape of y. It has no joint covariance and no draws.
 
         Raises:
-            ValueError: if the solver is not exact.
+            ValueError: if the solver is not exact, a label is missing, or the labels have another
+                length or pandas index than the data.
+            TypeError: if `by` is not a sequence of hashable labels.
+            MemoryError: if a group is too large.
+
+        Examples:
+            >>> import opgp
+            >>> from gpytorch.kernels import RBFKernel
+            >>> data = opgp.Observations([0.0, 0.1, 2.0, 2.1], [1.0, 1.1, 3.0, 2.9])
+            >>> model = opgp.ExactModel(data, RBFKernel())
+            >>> (model.loo(by=["a", "a", "b", "b"]).variance > model.loo().variance).tolist()
+            [True, True, True, True]
         """
+        by = by if isinstance(by, str) else as_groups(by, len(self.data), self.index)
         prediction = leave_one_out(exactly(self.process.conditioning(), "loo"), by)
         return self._of_table(prediction)
 
@@ -368,7 +420,9 @@ class ExactModel(gpytorch.models.ExactGP):
         model = independent_copy(self)
         rows = self.schema.labels(y if self.schema.inputs is None else x).rows
         if not isinstance(x, Observations):
-            x, y, noise, directions = self.schema.arrays(x, y, noise, directions)
+            table = x
+            x, y, noise, directions = self.schema.arrays(table, y, noise, directions)
+            model.schema = self.schema.including(table)
         if not isinstance(x, Observations) and (y is None or not as_tensor(y, "y").isnan().all()):
             if noise is None and self.data.has_known_noise:
                 raise ValueError(

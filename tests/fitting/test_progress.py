@@ -22,14 +22,15 @@ class Stream(io.StringIO):
 
 @pytest.mark.parametrize("terminal", [True, False], ids=["terminal", "file"])
 def test_a_slow_fit_shows_progress_on_a_terminal_only(terminal, capsys):
-    pauses = iter(12 * [0.1])  # the bar appears after a second
+    pauses = iter(2 * [0.6])  # the bar appears after a second
 
-    def mean(x):
-        time.sleep(next(pauses, 0))
+    def warp(x):
+        time.sleep(next(pauses, 0) if torch.is_grad_enabled() else 0)
         return x
 
+    kernel = opgp.kernels.Separable(RBFKernel(), opgp.Covariance(1)).warp(warp)
     with contextlib.redirect_stderr(Stream(terminal)) as stream:
-        opgp.fit(torch.arange(9), torch.arange(9) % 3, mean=mean, kernel=RBFKernel())
+        opgp.fit(torch.arange(9), torch.arange(9) % 3, kernel=kernel)
     assert next(pauses, None) is None
     assert "opgp.fit" in stream.getvalue() if terminal else stream.getvalue() == ""
     assert capsys.readouterr().out == ""

@@ -57,7 +57,7 @@ def test_gpytorch_likelihoods_take_the_same_path(rank):
     density = loop_density(model, x, y)
     assert_close(density, dense.log_prob())
     assert_same_gradients(density, dense.log_prob(), list(model.parameters()))
-    assert model.report.solver.startswith("Cholesky" if rank is None else "gaps")
+    assert model.report.solver.startswith("dense" if rank is None else "gaps")
     expected = dense.predict(new)[1].view(3 * d, -1) + torch.block_diag(*3 * [noise])
     assert_close(likelihood(model.eval()(new)).covariance_matrix, expected)
     assert_close(model.predict(new, noisy=True).covariance.view(3 * d, -1), expected)

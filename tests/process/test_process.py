@@ -201,7 +201,7 @@ def test_repeated_inputs_in_single_precision(scale):
     x = torch.linspace(0, 1, 30).repeat(3)
     y = scale * torch.stack([(4 * x).sin(), x], 1)
     kernel = kernels.Separable(RBFKernel(), scale**2 * torch.eye(2))
-    posterior = GaussianProcess(kernel).condition(Observations(x, y, noise=1e-6 * scale**2))
+    posterior = GaussianProcess(kernel).condition(Observations(x, y, noise=1e-8 * scale**2))
     law = posterior.predict(x)
     assert law.mean.dtype == torch.float32
     assert law.variance.min() >= 0

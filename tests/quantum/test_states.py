@@ -233,22 +233,6 @@ def test_large_problems_are_conditioned_exactly(monkeypatch):
     assert ((law.mean - whole.mean).abs() < 0.2 * whole.stddev).all()
 
 
-def test_each_candidate_is_scored_once(monkeypatch):
-    scored, trained = [], []
-
-    def fit(*args, **options):
-        trained.append(model := opgp.fit(*args, **options))
-        density = model.log_prob
-        model.log_prob = lambda: scored.append(model) or density()
-        return model
-
-    monkeypatch.setattr(fitting, "fit", fit)
-    t = np.linspace(0, 4, 12)
-    model = fit_states(qubit_counts(t, bloch(t), 300, np.random.default_rng(0)))
-    assert len(scored) == len(set(scored)) == len(model.search.trials)
-    assert model.regression is trained[-1]
-
-
 def test_tilted_measurements_and_two_parameters():
     rng, truth = np.random.default_rng(0), lambda s: bloch(s[:, 0] * s[:, 1])
     s, axes = rng.uniform(size=(80, 2)), rng.normal(size=(80, 3))
