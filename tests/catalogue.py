@@ -8,7 +8,7 @@ from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 
 import opgp
 from opgp import kernels
-from tests.reference import Dense, kron, matern
+from tests.reference import Dense, kron, matern, season, trend
 
 P = 2
 
@@ -163,6 +163,23 @@ def diagonal(d, complex):
     return kernels.Separable(base, coupling), gram
 
 
+def seasonal(d, complex, nu=0.5):
+    """A trend, a drifting season and a Matérn rest, with one coupling."""
+    (rest, k), (coupling, b) = scalar(1.5), learned(d, complex)
+    line, cycle = kernels.Trend(0.4, 0.3), kernels.Season(0.37, harmonics=2, active_dims=[0])
+    drift = MaternKernel(nu, active_dims=[0])
+    scaled = ScaleKernel(cycle * drift)
+
+    def gram(x1, x2):
+        s, t = x1[:, :1], x2[:, :1]
+        shape = season(s, t, cycle.period, cycle.smoothness, 2) * matern(
+            s, t, drift.lengthscale, nu
+        )
+        return kron(trend(x1, x2, 0.4, 0.3) + scaled.outputscale * shape + k(x1, x2), b())
+
+    return kernels.Separable((line + scaled + rest).double(), coupling), gram
+
+
 KERNELS = {
     "separable": separable,
     "fixed": lambda d, c: fixed(positive(d, complex=c)),
@@ -178,6 +195,7 @@ KERNELS = {
     "subclass": subclass,
     "complex base": complex_base,
     "composed": composed,
+    "seasonal": seasonal,
 }
 
 

@@ -13,6 +13,18 @@ def matern(x1, x2, lengthscale, nu):
     return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[nu] * torch.exp(-r)
 
 
+def season(x1, x2, period, smoothness, harmonics):
+    orders = torch.arange(1, harmonics + 1, dtype=torch.float64)
+    weights = orders ** (-2 * smoothness)
+    return (
+        torch.cos(2 * math.pi * (x1 - x2.T)[..., None] * orders / period) @ weights / weights.sum()
+    )
+
+
+def trend(x1, x2, centre, spread):
+    return (1 + ((x1[:, None] - centre) * (x2[None] - centre) / spread**2).mean(-1)) / 2
+
+
 def kron(scalar, coupling):
     return torch.kron(scalar.contiguous(), coupling.contiguous())
 

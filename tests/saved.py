@@ -91,6 +91,9 @@ MODELS = {
     "inducing": lambda: by_hand(separable(2), solver=opgp.solvers.Inducing(points(3))),
     "iterative": lambda: by_hand(separable(2), solver=opgp.solvers.Iterative(tolerance=1e-10)),
     "tensor outputs": lambda: opgp.fit(points(8), normal(8, 2, 3), noise=0.1 * torch.ones(2, 3)),
+    "fitted season": lambda: opgp.fit(
+        2000 + points(30)[:, 0], normal(30), kernel=kernels.Trend() + kernels.Season(harmonics=2)
+    ),
     "priors": with_priors,
     "noise sources": with_noise_sources,
     "table": table,

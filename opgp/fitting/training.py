@@ -68,8 +68,8 @@ class Training:
         with torch.no_grad():
             if plain and self._may_fit(kernel.to(x), data, noise):  # this may take seconds
                 residuals = data.values - self.mean.at(data.x, data.d)
-                for part in kernel.to(x).modules():
-                    start_periods(part, data.x, residuals)
+                start_periods(kernel, data.x, residuals)
+                for part in kernel.modules():
                     if isinstance(part, OperatorKernel):
                         part.inspect(active(part, data.x)[0], residuals)
             kernel = kernel.to(x).started(x, moments.covariance)

@@ -14,6 +14,7 @@ from .maps import CompletelyPositive, Resolvent, Szego
 from .mixing import AffineMixing, OrthogonalMixing, VaryingMixing, Views
 from .radial.bags import Bag
 from .radial.kernel import DistanceKernel, Radial
+from .seasons import Season, Trend
 from .separable import Separable
 from .spaces import Basis, Grid
 from .stock import as_operator_kernel
@@ -47,12 +48,14 @@ __all__ = [
     "Radial",
     "Resolvent",
     "Scaled",
+    "Season",
     "Separable",
     "Signed",
     "SpectralMixture",
     "Sum",
     "Szego",
     "TensorProduct",
+    "Trend",
     "VaryingMixing",
     "Views",
     "Warped",

@@ -15,7 +15,7 @@ from .algebra import OperatorKernel
 from .base import Scaling
 from .covariance import Covariance
 from .parameters import Constrained, add_parameter
-from .periodogram import sinusoids
+from .periodogram import mixture_peaks
 from .profiles import decay
 from .radial.bessel import matern
 from .scalar import squared_distances
@@ -304,7 +304,7 @@ class SpectralMixture(_PerOutput):
             self.columns,
             self.d,
         ):
-            peaks, amplitudes = sinusoids(
+            peaks, amplitudes = mixture_peaks(
                 x, y, len(self.couplings), complex=self.complex or y.is_complex()
             )
             self.peaks.copy_(peaks[:, None])

@@ -25,6 +25,7 @@ from .maps import CompletelyPositive, Resolvent, Szego
 from .means import Mean
 from .mixing import AffineMixing, OrthogonalMixing, VaryingMixing, Views
 from .radial.kernel import DistanceKernel, Radial
+from .seasons import Season, Trend
 from .separable import Separable
 from .spaces import Basis, FunctionSpace, Grid, quadrature
 from .stock import Stock
@@ -144,6 +145,8 @@ declare_kernel(
 # Scalar kernels, their profiles and their distances
 
 declare(Lines, free=("signs",), frequencies=attrgetter("signs"))
+declare(Trend)
+declare(Season, period=None, smoothness=None)
 declare(Fading, free=("width",), high=lambda k: k.low + k.width)
 for _kind in profiles.Mixture, profiles.Product:
     declare(_kind, profiles=listed("profiles"))

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..linalg.matrices import mm, on_outputs, semidefinite_root, white_noise
 from ..linalg.terms import FactoredTerm, Noise, Term, total
 from .algebra import OperatorKernel
+from .finite import products_with_features
 from .symbolic import Stationary, SymbolicTerm
 
 Draws = Callable[[Tensor], Tensor]
@@ -23,7 +24,7 @@ def feature_draws(
     noise: Noise,
     generator: torch.Generator,
 ) -> Draws:
-    """Prior draws: exact for factored terms, and by random Fourier features for stationary ones.
+    """Prior draws: exact where features are finite, and by random Fourier features elsewhere.
 
     Args:
         point: any one input, (1, p).
@@ -35,22 +36,25 @@ def feature_draws(
         if isinstance(term, FactoredTerm):
             readers.append(partial(_factored, noise(term.left.shape[-1])))
             continue
-        if features is None:
+        found = products_with_features(term.scalar) if isinstance(term, SymbolicTerm) else None
+        if features is None and not (found and all(own and not p.factors for p, own in found)):
             raise ValueError(
                 f"Paths of {name} are approximate, so name the approximation: "
                 "features=count for a stationary kernel, or anchors=points for any."
             )
-        if not isinstance(term, SymbolicTerm) or (products := term.scalar.products()) is None:
+        if not isinstance(term, SymbolicTerm) or not found:
             name = term.scalar.unknown or name if isinstance(term, SymbolicTerm) else name
             raise ValueError(
                 f"features= serves Matérn and RBF kernels and their combinations, not {name}. "
                 "Pass anchors=points instead."
             )
         root, waves = semidefinite_root(term.coupling), []
-        for weight, factors in products:
-            frequencies = [_frequencies(factor, features, generator) for factor in factors]
-            amplitudes = on_outputs(root, noise(2 * features, len(root)))
-            waves.append((frequencies, amplitudes * (weight / features) ** 0.5))
+        for (weight, factors), own in found:
+            count = features if features and (factors or not own) else 1
+            frequencies = [_frequencies(factor, count, generator) for factor in factors]
+            copies = own[0].shape[1] if own else 1
+            amplitudes = on_outputs(root, noise(copies, 2 * count, len(root)))
+            waves.append((frequencies, amplitudes * (weight / count) ** 0.5))
         readers.append(partial(_waves, waves))
     return lambda x: total(read(t) for read, t in zip(readers, kernel.lower(x, point), strict=True))
 
@@ -69,11 +73,12 @@ def _frequencies(factor: Stationary, count: int, generator: torch.Generator) -> 
 
 
 def _waves(waves: list[tuple[list[Tensor], Tensor]], term: SymbolicTerm) -> Tensor:
-    parts = []
-    for (frequencies, amplitudes), product in zip(waves, term.scalar.products() or (), strict=True):
-        angles = term.scalar.left.new_zeros(term.shape[0], len(amplitudes) // 2)
+    parts, found = [], products_with_features(term.scalar) or ()
+    for (frequencies, amplitudes), (product, own) in zip(waves, found, strict=True):
+        angles = term.scalar.left.new_zeros(term.shape[0], amplitudes.shape[1] // 2)
         for factor, omega in zip(product.factors, frequencies, strict=True):
             angles = angles + factor.scaled()[0] @ omega
-        values = mm(torch.cat([angles.cos(), angles.sin()], 1), amplitudes.flatten(1))
-        parts.append(values.unflatten(1, amplitudes.shape[1:]))
+        values = mm(torch.cat([angles.cos(), angles.sin()], 1), amplitudes.flatten(2))
+        values = (values * own[0].T[..., None]).sum(0) if own else values[0]
+        parts.append(values.unflatten(1, amplitudes.shape[2:]))
     return total(parts)

@@ -7,10 +7,16 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_inputs, as_tensor
+from .finite import FiniteKernel
 from .parameters import Constrained, add_parameter
 
 
-class Lines(Kernel):
+def waves(angles: Tensor, sizes: Tensor) -> Tensor:
+    """The features of Σ_j sizes_j² cos(angles_j(s) - angles_j(t))."""
+    return torch.cat([sizes * angles.cos(), sizes * angles.sin()], -1)
+
+
+class Lines(FiniteKernel):
     """k(s, t) = w_0 + Σ_j w_j cos(ω_jᵀ(s - t)), with weights that are scaled to sum to 1.
 
     In a `Separable` kernel all outputs share the frequencies, each with amplitudes and phases of
@@ -35,6 +41,7 @@ class Lines(Kernel):
         0.5
     """
 
+    name = "lines"
     frequencies = Constrained()
     weights = Constrained()
 
@@ -50,20 +57,11 @@ class Lines(Kernel):
         self.frequencies = start.abs().masked_fill(start == 0, 1)
         self.weights = 1.0 if weights is None else as_tensor(weights, "weights")
 
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
-        if x1.shape[-1] != self.signs.shape[1]:
-            raise ValueError(f"x has {x1.shape[-1]} columns, the frequencies {len(self.signs.T)}.")
-        omega = nn.functional.pad((self.signs * self.frequencies).to(x1), (0, 0, 1, 0))
-        roots = (self.weights / self.weights.sum()).to(x1).sqrt()
-        centre = x2[..., :1, :].detach() if x2.shape[-2] else 0  # keeps the digits of Unix times
-
-        def features(x: Tensor) -> Tensor:
-            angles = (x - centre) @ omega.T
-            return torch.cat([roots * angles.cos(), roots * angles.sin()], -1)
-
-        left = features(x1)
-        right = left if x2 is x1 else features(x2)
-        return (left * right).sum(-1) if diag else left @ right.mT
+    def features(self, x: Tensor, origin: Tensor) -> Tensor:
+        if x.shape[-1] != self.signs.shape[1]:
+            raise ValueError(f"x has {x.shape[-1]} columns, the frequencies {len(self.signs.T)}.")
+        omega = nn.functional.pad((self.signs * self.frequencies).to(x), (0, 0, 1, 0))
+        return waves((x - origin) @ omega.T, (self.weights / self.weights.sum()).to(x).sqrt())
 
 
 class Fading(Kernel):

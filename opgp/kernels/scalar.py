@@ -20,6 +20,7 @@ from torch import Tensor
 
 from .._utils.modules import clear_caches
 from ..linalg.stationary import distances, squared_distances
+from .finite import FiniteKernel
 from .radial.bags import is_packed
 from .symbolic import Constant, Opaque, Scalar, Stationary
 
@@ -70,6 +71,8 @@ def lower_scalar(kernel: Kernel, x1: Tensor, x2: Tensor, *, selected: bool = Fal
         )
     if is_packed(x1):
         raise TypeError("x holds measures, so every scalar kernel must be one on measures: Radial.")
+    if isinstance(kernel, FiniteKernel) and kernel.has_formula:
+        return kernel.formula(left, right)
     if is_plain(kernel, GridInterpolationKernel) and kernel.grid_is_dynamic:
         # Its grid follows the points of each call, so no two calls would see the same kernel.
         return lower_scalar(kernel.base_kernel, left, right, selected=True)

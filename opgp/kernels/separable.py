@@ -11,7 +11,8 @@ from .base import Scaling
 from .couplings import Fixed, Grouped, Isotropic, TensorProduct, as_coupling
 from .covariance import Coupling, Covariance
 from .scalar import lower_scalar, scalar_gram
-from .start import start_scalar
+from .seasons import Trend
+from .start import parts_with_points, start_scalar
 from .symbolic import Lowered, SymbolicTerm
 
 
@@ -67,6 +68,9 @@ class Separable(OperatorKernel):
         )
         if takes_size:
             start_scalar(self.base_kernel, x)
+        for part, points in parts_with_points(self.base_kernel, x):
+            if isinstance(part, Trend):  # its variance depends on where it is centred
+                part.start_from_points(points)
         level = scalar_gram(self.base_kernel, x[:, None], x[:, None]).real.mean().item() or 1
         self.coupling.start(covariance / level)
         if not takes_size:

@@ -1,7 +1,9 @@
 """Starting values for GPyTorch's scalar kernels, taken from the data."""
 
 import math
+from collections.abc import Iterator
 
+import torch
 from gpytorch import Module
 from gpytorch.kernels import (
     AdditiveKernel,
@@ -16,11 +18,12 @@ from gpytorch.kernels import (
     ScaleKernel,
     SpectralMixtureKernel,
 )
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._utils.arrays import spread
-from .periodogram import sinusoids
+from .periodogram import HARMONICS, detrended, mixture_peaks, periods, sinusoids
 from .scalar import active
+from .seasons import Season
 
 
 def start_scalar(
@@ -63,24 +66,76 @@ def has_open_lengthscale(kernel: Module) -> bool:
     return measured and is_untouched(kernel.raw_lengthscale)
 
 
+def parts_with_points(
+    module: nn.Module, x: Tensor, *, selected: bool = False
+) -> Iterator[tuple[Kernel, Tensor]]:
+    """Every kernel in `module`, with the columns of x that it acts on."""
+    if isinstance(module, Kernel):
+        x = x if selected else active(module, x)[0]
+        yield module, x
+    for child in module.children():
+        yield from parts_with_points(child, x, selected=isinstance(module, ScaleKernel))
+
+
 def start_periods(kernel: Kernel, x: Tensor, y: Tensor) -> None:
-    """Gives untouched periods the strongest peaks of the periodogram of y, (n, d)."""
-    if isinstance(kernel, PeriodicKernel | CosineKernel) and is_untouched(kernel.raw_period_length):
-        frequency = sinusoids(active(kernel, x)[0], y, 1, complex=y.is_complex())[0].abs()[0]
-        half_turns = 2 if isinstance(kernel, PeriodicKernel) else 1
-        wanted = (
-            frequency if kernel.raw_period_length.numel() == len(frequency) else frequency.norm()
-        )
-        assign(kernel, "raw_period_length", half_turns * math.pi / wanted)
-    elif isinstance(kernel, SpectralMixtureKernel) and is_untouched(kernel.raw_mixture_means):
-        (x,) = active(kernel, x)
-        peaks, widths = (
-            sinusoids(x, y, kernel.num_mixtures, complex=y.is_complex())[0],
-            1 / spread(x),
-        )
-        assign(kernel, "raw_mixture_means", peaks.abs().maximum(widths / 100)[:, None] / math.tau)
-        if is_untouched(kernel.raw_mixture_scales):
-            assign(kernel, "raw_mixture_scales", widths / math.tau)
+    """Gives the untouched periods in a kernel successive peaks of the periodogram of y, (n, d)."""
+    groups: list[tuple[Tensor, list[Kernel]]] = []  # the periodic kernels on the same columns
+    for part, own in parts_with_points(kernel, x):
+        if isinstance(part, SpectralMixtureKernel) and is_untouched(part.raw_mixture_means):
+            _start_mixture(part, own, y)
+        elif isinstance(part, Season | PeriodicKernel | CosineKernel):
+            if not any(torch.equal(own, points) for points, _ in groups):
+                groups.append((own, []))
+            next(parts for points, parts in groups if torch.equal(own, points)).append(part)
+    for points, parts in groups:
+        _start_group(list(dict.fromkeys(parts)), points, y)
+
+
+def _period_of(kernel: Kernel) -> tuple[str, float, int]:
+    """The name of its period, how many of those a cycle lasts, and its number of harmonics."""
+    if isinstance(kernel, Season):
+        return "period", 1, kernel.harmonics
+    return (
+        ("period_length", 2, 1)
+        if isinstance(kernel, CosineKernel)
+        else ("period_length", 1, HARMONICS)
+    )
+
+
+def _start_group(parts: list[Kernel], x: Tensor, y: Tensor) -> None:
+    unset, known = [], []
+    for part in parts:
+        name, cycle, _ = _period_of(part)
+        if is_untouched(getattr(part, f"raw_{name}")):
+            unset.append(part)
+        else:
+            known.append(cycle * getattr(part, name).flatten()[0].item())
+    if not unset:
+        return
+    if x.shape[1] == 1:
+        harmonics = max(_period_of(part)[2] for part in parts)
+        lengths = [
+            found.length for found in periods(x, y, len(unset), harmonics=harmonics, known=known)
+        ]
+        # Without a peak, a period is still in the units of x.
+        lengths += [4 * spread(x).item() / k for k in range(1, len(unset) - len(lengths) + 1)]
+        frequencies = math.tau / x.new_tensor(lengths)[:, None]
+    else:
+        frequencies = sinusoids(x, detrended(x, y), len(unset), complex=y.is_complex())[0].abs()
+    for part, frequency in zip(unset, frequencies, strict=True):
+        name, cycle, _ = _period_of(part)
+        each = getattr(part, name).numel() == len(frequency) > 1
+        assign(part, f"raw_{name}", math.tau / cycle / (frequency if each else frequency.norm()))
+
+
+def _start_mixture(kernel: SpectralMixtureKernel, x: Tensor, y: Tensor) -> None:
+    peaks, widths = (
+        mixture_peaks(x, y, kernel.num_mixtures, complex=y.is_complex())[0],
+        1 / spread(x),
+    )
+    assign(kernel, "raw_mixture_means", peaks.abs().maximum(widths / 100)[:, None] / math.tau)
+    if is_untouched(kernel.raw_mixture_scales):
+        assign(kernel, "raw_mixture_scales", widths / math.tau)
 
 
 def is_untouched(raw: Tensor) -> bool:

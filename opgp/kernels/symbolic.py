@@ -91,6 +91,14 @@ class Scalar(ABC):
         """The name of a part that has no formula, or None if every part has one."""
         return None
 
+    def expanded(self) -> list[tuple["Scalar", ...]]:
+        """Multiplies out the sums and products.
+
+        Returns:
+            The summands, each as its factors, of which none is a sum or a product.
+        """
+        return [(self,)]
+
     def __add__(self, other: "Scalar") -> "Scalar":
         return _Added(self.left, self.right, self, other)
 
@@ -225,6 +233,9 @@ class _Added(Scalar):
         first, second = self.first.products(), self.second.products()
         return first and second and first + second
 
+    def expanded(self) -> list[tuple[Scalar, ...]]:
+        return self.first.expanded() + self.second.expanded()
+
 
 @dataclass(frozen=True, eq=False)
 class _Multiplied(_Added):
@@ -236,6 +247,9 @@ class _Multiplied(_Added):
     def products(self) -> list[Product] | None:
         first, second = self.first.products() or [], self.second.products() or []
         return [Product(v * w, a + b) for v, a in first for w, b in second] or None
+
+    def expanded(self) -> list[tuple[Scalar, ...]]:
+        return [a + b for a in self.first.expanded() for b in self.second.expanded()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -412,35 +426,3 @@ def stationary_parts(terms: Lowered) -> list[tuple[Stationary, Tensor]] | None:
     like = next((factors[0] for factors, _ in found if factors), like)
     flat = Stationary(like.left, like.right, 0.5, like.left.new_zeros(1, 1))
     return [(factors[0] if factors else flat, coupling) for factors, coupling in found]
-
-
-def markov_terms(terms: Lowered) -> Terms | None:
-    """The terms as a state space, or None unless all are Matérn kernels of the same times.
-
-    Args:
-        terms: a tuple of terms, as from `OperatorKernel.lower`.
-
-    Returns:
-        A term in state-space form for each profile, or None.
-
-    Examples:
-        >>> import torch
-        >>> from gpytorch.kernels import MaternKernel
-        >>> from opgp import kernels
-        >>> from opgp.kernels import symbolic
-        >>> kernel, x = kernels.Separable(MaternKernel(1.5), torch.eye(2)), torch.rand(4, 1)
-        >>> len(symbolic.markov_terms(kernel.lower(x, x)))
-        1
-    """
-    if (parts := stationary_parts(terms)) is None:
-        return None
-    times = parts[0][0]
-    for part, _ in parts:
-        if part.nu not in MARKOV_TERMS or part.left.shape[1:] != (1,):
-            return None
-        if not (torch.equal(part.left, times.left) and torch.equal(part.right, times.right)):
-            return None
-    return tuple(
-        MARKOV_TERMS[part.nu](part.left[:, 0], part.right[:, 0], part.rates.reshape(()), coupling)
-        for part, coupling in parts
-    )

@@ -97,26 +97,37 @@ class LowRankUpdate(Downdate):
             gradient += 2 * [next(own)] if is_own else [next(others) for _ in term.tensors]
         return [*gradient, *others]
 
-    def _new_features(self, cross: Terms) -> Tensor | None:
-        """F with cross = F W*, if `cross` is made of this system's leading factored terms."""
-        lefts = []
-        for new, own in zip(cross, self.factored, strict=False):
-            if isinstance(new, FactoredTerm) and torch.equal(new.right, own.right):
-                lefts.append(new.left)
-        return torch.cat(lefts, -1) if len(lefts) == len(cross) else None
+    def _split(self, cross: Terms) -> tuple[Tensor, Terms] | None:
+        """F and X with cross = F W* + X, if the factored terms of `cross` lead this system's."""
+        factored = [term for term in cross if isinstance(term, FactoredTerm)]
+        if len(factored) > len(self.factored) or not all(
+            torch.equal(new.right, own.right)
+            for new, own in zip(factored, self.factored, strict=False)
+        ):
+            return None
+        new = self.factor.new_zeros(*cross[0].shape[:2], 0)
+        new = torch.cat([new, *(term.left for term in factored)], -1)
+        new = torch.nn.functional.pad(new, (0, len(self.factor) - new.shape[-1]))
+        return new, tuple(term for term in cross if not isinstance(term, FactoredTerm))
 
     def explain(self, cross: Terms, extent: Extent) -> Tensor:
-        new = self._new_features(cross)
-        if new is None:
+        """X P X* + F F* - U U*, where U = F L⁻* - X Z."""
+        if (parts := self._split(cross)) is None:
             return super().explain(cross, extent)
-        rank = new.shape[-1]  # W* C⁻¹ W = I - M⁻¹
-        inner = identity(rank, self.factor) - factor_inverse(self.factor)[:rank, :rank]
-        return outer(mm(new.flatten(0, 1), inner).unflatten(0, new.shape[:2]), new, extent)
+        new, others = parts
+        explained = outer(new, new, extent)
+        unsure = half_solve(self.factor, new.flatten(0, 1).mH).mH.reshape(new.shape)
+        if others:
+            columns = self.system.spread(self.columns)
+            unsure = unsure - total(term.matmul(columns) for term in others)
+            explained = explained + self.base.explain(others, extent)
+        return explained - outer(unsure, unsure, extent)
 
     def explain_cost(self, cross: Terms) -> int:
-        if self._new_features(cross) is None:
+        if (parts := self._split(cross)) is None:
             return super().explain_cost(cross)
-        return len(self.factor) * cross[0].shape[1]
+        rest = self.base.explain_cost(parts[1]) if parts[1] else 0
+        return rest + 3 * len(self.factor) * cross[0].shape[1]
 
 
 class Gaps(Downdate):

@@ -25,10 +25,12 @@ def _inverse(covariance: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Adjoint(NamedTuple):
-    """The gradients of the log-determinant in each Q_t and in each R_t."""
+    """The gradients of the log-determinant in each Q_t and in each R_t, and the covariance of
+    the pull of later values on each filtered state."""
 
     state: Tensor
     noise: Tensor
+    later: Tensor
 
 
 class Stretch:
@@ -78,7 +80,7 @@ class Stretch:
         kept = -product(self.gain, self.h)
         diagonal(kept).add_(1)
         state = around(self.h.mH, self.precision) + around(kept.mH, after)
-        return Adjoint(state, self.precision + around(self.gain.mH, after)), before[0]
+        return Adjoint(state, self.precision + around(self.gain.mH, after), after), before[0]
 
 
 def _later(values: Tensor, last: Tensor) -> Tensor:

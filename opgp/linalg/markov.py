@@ -151,13 +151,19 @@ class MarkovTerm(Term):
 
     def outer_gradient(self, left: Tensor, right: Tensor) -> tuple[Tensor, ...]:
         """For a square term with the same times on both sides."""
+        return self._outer_gradient(left, right)[0]
+
+    def _outer_gradient(
+        self, left: Tensor, right: Tensor
+    ) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+        """That gradient, and the scalar kernel's products with `right` and with `left`."""
         weights = self.rate.new_tensor([self.weights, (*self.weights[1:], 0)])
         weights[1] -= weights[0]  # those of k'
         both = torch.cat([right, left], -1)
         past, future = (
             side.unflatten(-1, both.shape[1:]) for side in self._sides(both.flatten(1), weights)
         )
-        smoothed = (past[:, 0] + future[:, 0]).chunk(2, -1)[0]
+        smoothed, smoothed_left = (past[:, 0] + future[:, 0]).chunk(2, -1)
         of_right, of_left = (past[:, 1] - future[:, 1]).chunk(2, -1)
         # The pull on each time, in units of 1/rate.
         first = (left.conj() * on_outputs(self.coupling, of_right)).real.sum((1, 2))
@@ -166,12 +172,13 @@ class MarkovTerm(Term):
             ties = self._ties(left, right)
             first, second = first + ties[0], second + ties[1]
         centred = self.left - self.left.mean()
-        return (
+        gradient = (
             first * self.rate,
             second * self.rate,
             (first + second) @ centred,
             mm(left.transpose(0, 1).flatten(1), smoothed.transpose(0, 1).flatten(1).mH),
         )
+        return gradient, smoothed, smoothed_left
 
     def _ties(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         """What takes back the slope -1 of e^-δ at equal times, where it has no derivative."""
@@ -204,4 +211,60 @@ class Matern52Term(MarkovTerm):
     weights = (1.0, 1.0, 2 / 3)
 
 
+@dataclass(frozen=True)
+class ModulatedTerm(MarkovTerm):
+    """The covariance of a(t) g(t), for a Markov process g and a known real amplitude a."""
+
+    left_amplitude: Tensor
+    right_amplitude: Tensor
+    ranks = (1, 1, 0, 2, 1, 1)  # type: ignore[assignment]
+
+    def dense(self) -> Tensor:
+        sizes = self.left_amplitude[:, None] * self.right_amplitude
+        return super().dense() * sizes[:, None, :, None]
+
+    def entries(self, rows: Entries, columns: Entries) -> Tensor:
+        sizes = self.left_amplitude[rows.points, None] * self.right_amplitude[columns.points]
+        return super().entries(rows, columns) * sizes
+
+    def diagonal(self) -> Tensor:
+        return super().diagonal() * (self.left_amplitude * self.right_amplitude)[:, None]
+
+    def transpose(self) -> Term:
+        left, right, rate, coupling, first, second = self.tensors
+        return type(self)(right, left, rate, coupling.mT, second, first)
+
+    def select(self, rows: Tensor | slice, columns: Tensor | slice) -> Term:
+        left, right, rate, coupling, first, second = self.tensors
+        return type(self)(left[rows], right[columns], rate, coupling, first[rows], second[columns])
+
+    def matmul(self, rhs: Tensor) -> Tensor:
+        values = super().matmul(rhs * self.right_amplitude[:, None, None])
+        return values * self.left_amplitude[:, None, None]
+
+    def outer_gradient(self, left: Tensor, right: Tensor) -> tuple[Tensor, ...]:
+        near = left * self.left_amplitude[:, None, None]
+        far = right * self.right_amplitude[:, None, None]
+        gradient, of_far, of_near = self._outer_gradient(near, far)
+        first = (left.conj() * on_outputs(self.coupling, of_far)).real.sum((1, 2))
+        second = (right.conj() * on_outputs(self.coupling.mH, of_near)).real.sum((1, 2))
+        return *gradient, first, second
+
+    def draw(self, noise: Noise) -> Tensor:
+        return super().draw(noise) * self.left_amplitude[:, None, None]
+
+
+class Modulated12Term(ModulatedTerm, Matern12Term):
+    pass
+
+
+class Modulated32Term(ModulatedTerm, Matern32Term):
+    pass
+
+
+class Modulated52Term(ModulatedTerm, Matern52Term):
+    pass
+
+
 MARKOV_TERMS = {0.5: Matern12Term, 1.5: Matern32Term, 2.5: Matern52Term}
+MODULATED_TERMS = {0.5: Modulated12Term, 1.5: Modulated32Term, 2.5: Modulated52Term}

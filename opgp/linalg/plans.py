@@ -113,7 +113,8 @@ def plans(system: System) -> Iterator[Plan]:
     """Every exact way to factor the system."""
     size, weight = system.size, _weight(system.dtype)
     if system.is_markov:
-        yield from _state_space_plans(system)
+        updated = isinstance(system.terms[-1], FactoredTerm)
+        yield from _woodbury_plans(system) if updated else _state_space_plans(system)
         return
     if system.is_isotropic:
         sides = [len(tensor) for tensor in system.terms[0].tensors]
@@ -216,16 +217,22 @@ def _woodbury_plans(system: System) -> Iterator[Plan]:
     (n, q), rank = system.shape, sum(term.left.shape[-1] for term in factored)
     flops = _weight(system.dtype) * (8 * n * q * rank * (rank + q) + rank**3) + 50 * _CALL
     numbers = 6 * n * q * rank + 2 * rank**2
-    others = tuple(term for term in system.terms if not isinstance(term, FactoredTerm))
-    if not others:
+    others = system.unfactored
+    if not others.terms:
         yield Plan(
             (Step.WOODBURY,), flops, numbers, partial(LowRankUpdate, system, NoiseAlone(system))
         )
         return
-    for plan in plans(replace(system, terms=others)):
-        yield plan.wrap(
-            Step.WOODBURY, partial(LowRankUpdate, system), flops + 8 * rank * q * n**2, numbers
+    if system.is_markov:  # each column takes a few scans for each term, and the filter again
+        states = sum(
+            term.order * term.shape[1] for term in others.terms if isinstance(term, MarkovTerm)
         )
+        flops += 8000 * rank * n * states + 70 * _CALL * n.bit_length() * len(others.terms)
+        numbers += 6 * rank * n * states
+    else:
+        flops += 8 * rank * q * n**2
+    for plan in plans(others):
+        yield plan.wrap(Step.WOODBURY, partial(LowRankUpdate, system), flops, numbers)
 
 
 def _collapsed_plans(system: System) -> Iterator[Plan]:

@@ -12,7 +12,7 @@ from .._utils.arrays import correlation, deviations
 from .decoupled import OutputBasis
 from .factorization import Extent, Factorization, is_joint
 from .kalman import Adjoint, Stretch
-from .markov import SEGMENT, MarkovTerm, in_order
+from .markov import SEGMENT, MarkovTerm, ModulatedTerm, in_order
 from .matrices import (
     diagonal,
     generalised_inverse,
@@ -27,12 +27,14 @@ from .scans import around, arranged, empty, product
 from .system import System
 from .terms import Terms, common_dtype, total
 
+_RIGHT = 1, 5  # where a term holds the times of its columns, and their amplitudes if it has any
+
 
 class KalmanSmoother(Factorization):
     """Each row is a step of a chain, whose state holds each term's filters for each output.
 
     With a `basis` in which the outputs are independent, each output has a chain of its own.
-    The state is in units of each output's deviation.
+    The state is in units of each output's deviation. Amplitudes enter only where it is read.
     """
 
     def __init__(self, system: System, basis: OutputBasis | None) -> None:
@@ -57,12 +59,16 @@ class KalmanSmoother(Factorization):
         ]
         self.reading = self._reading(torch.diag_embed(self.scales).to(couplings.dtype))
 
+        self.modulated = any(isinstance(term, ModulatedTerm) for term in self.terms)
+
         self.pieces = list(slices(len(times), max(SEGMENT // (self.chains * self.size**2), 256)))
         self.stretches: list[Stretch] = []
         self.added: list[list[Tensor]] = []  # each term's scalar Q
         start = self.stationary
         for rows in self.pieces:
             h, r = self._observation(self.order[rows])
+            if self.modulated:
+                h = arranged(self._modulate(h, self.terms, system.point_of_row[self.order[rows]]))
             floor = torch.finfo(times.dtype).eps * diagonal(around(h, self.stationary)).real
             self.added.append([t.innovations(t.steps(self.gaps[rows])) for t in self.terms])
             a, q = self._transitions(self.gaps[rows]), self._joined(self.added[-1], self.shapes)
@@ -92,12 +98,20 @@ class KalmanSmoother(Factorization):
             result[..., block.stop - self.width : block.stop] = matrix
         return result
 
+    def _modulate(self, reading: Tensor, terms: Terms, points: Tensor) -> Tensor:
+        """A map from the state at each of those points, with the terms' left amplitudes in it."""
+        amplitudes = self.gaps.new_ones(len(points), self.size)
+        for term, block in zip(terms, self.blocks, strict=False):
+            if isinstance(term, ModulatedTerm):
+                amplitudes[:, block] = term.left_amplitude[points, None]
+        return reading * amplitudes[:, None, None]
+
     def _transitions(self, gaps: Tensor) -> Tensor:
         units = identity(self.width, self.shapes).expand(self.shapes.shape)
         return self._joined([term.transitions(term.steps(gaps)) for term in self.terms], units)
 
     def _observation(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """H and R for those rows. A gap observes nothing, with unit noise."""
+        """H, without amplitudes, and R for those rows. A gap observes nothing, with unit noise."""
         system, h = self.system, self.reading
         if self.basis is not None:
             return h, self.basis.noise[:, None, None]
@@ -163,9 +177,13 @@ class KalmanSmoother(Factorization):
     ) -> list[Tensor]:
         """With r the pull on a predicted state, whose mean is m and covariance P, Q gets
         G = N - r r*, and the step's length 2 Re tr(F ((P - Π) G - m r*)). F = shift - I drives the
-        filters. The outputs' matrices get their share of r r* across chains too."""
+        filters. The outputs' matrices get their share of r r* across chains too.
+
+        H gets 2 K* (I - N P) - 2 u x*, for the gain K, the filtered covariance P, the N after it,
+        the solution u and the smoothed state x. An amplitude gets its columns' share of that."""
         system, width = self.system, self.width
         slopes = self.gaps.new_zeros(len(self.terms), len(self.gaps))
+        amplitudes = torch.zeros_like(slopes)
         couplings, noises = [self.gaps.new_zeros(())] * len(self.terms), []
         pooled = system.observed is None and len(system.noise) == 1
         sweeps = zip(self._adjoints(), self._sweeps(rhs), self.added[::-1], strict=True)
@@ -176,6 +194,12 @@ class KalmanSmoother(Factorization):
                 stretch.predicted - self.stationary,
             )
             target = product(stretch.a, means) + product(change, pull)
+            if self.modulated:
+                gain, state = stretch.gain.mH, target + product(self.stationary, pull)
+                of_h = logdet * (gain - product(product(gain, adjoint.later), stretch.filtered))
+                of_h = of_h - product(solved * weights, state.mH)
+                shares = (of_h * self._observation(self.order[rows])[0].conj()).real.sum((1, 2))
+                amplitudes[:, rows] = torch.stack([shares[:, b].sum(1) for b in self.blocks])
             for t, (block, q) in enumerate(zip(self.blocks, added, strict=True)):
                 own = (self._block(adjoint.state, block) * q[:, None, :, None, :, None]).sum(
                     (0, 2, 4)
@@ -198,16 +222,22 @@ class KalmanSmoother(Factorization):
                 couplings[t] = couplings[t] + logdet * own - across
         slopes[:, 0] = 0
         gradient = []
-        for term, slope, coupling in zip(self.terms, slopes, couplings, strict=True):
-            pull = self._unsorted([slope - slope.roll(-1)]) * term.rate / 2
-            pull = pull if system.points is None else sum_rows(pull, system.points, len(term.left))
-            gradient += [pull, pull, slope[1:] @ self.gaps[1:], coupling]
+        for t, (term, slope) in enumerate(zip(self.terms, slopes, strict=True)):
+            pull = self._at_points(slope - slope.roll(-1)) * term.rate / 2
+            gradient += [pull, pull, slope[1:] @ self.gaps[1:], couplings[t]]
+            if isinstance(term, ModulatedTerm):  # each side takes half
+                gradient += 2 * [self._at_points(amplitudes[t])]
         blocks = (
             self._restored(total(noises))[None]
             if pooled
             else system.pool(self._noise_blocks(noises))
         )
         return [*gradient, logdet * blocks - system.noise_gradient(solution * weights, solution)]
+
+    def _at_points(self, values: Tensor) -> Tensor:
+        """The sums, over each point's rows, of values that are in the order of time."""
+        values, points = self._unsorted([values]), self.system.points
+        return values if points is None else sum_rows(values, points, self.system.grid[0])
 
     def _driven(self, left: Tensor, right: Tensor) -> Tensor:
         """Re <left, F right> for each step, on one term's rows."""
@@ -227,7 +257,9 @@ class KalmanSmoother(Factorization):
         return len(cross) <= len(self.terms) and all(
             type(new) is type(own)
             and new.tensors[2] == own.rate
-            and torch.equal(new.tensors[1], own.right)
+            and all(
+                torch.equal(new.tensors[i], own.tensors[i]) for i in _RIGHT if i < len(own.ranks)
+            )
             for new, own in zip(cross, self.terms, strict=False)
         )
 
@@ -249,7 +281,10 @@ class KalmanSmoother(Factorization):
         known = around(self._transitions(times - edges[place]), self.stationary - before)
         onward = product(self._transitions(edges[place + 1] - times), self.stationary - known)
         known = known + around(onward.mH, after)
-        blocks = around(self._reading([gain.to(dtype) for gain in gains]), known).sum(1)
+        reading = self._reading([gain.to(dtype) for gain in gains])
+        if self.modulated:
+            reading = self._modulate(reading, cross, torch.arange(len(times), device=times.device))
+        blocks = around(reading, known).sum(1)
         return diagonal(blocks).real if extent == "variance" else blocks
 
     def explain_cost(self, cross: Terms) -> int:

@@ -10,6 +10,7 @@ from .markov import MarkovTerm
 from .matrices import diagonal, mm, on_rows, semidefinite_root, slices, squared_modulus, sum_rows
 from .terms import (
     Entries,
+    FactoredTerm,
     Noise,
     SeparableTerm,
     Terms,
@@ -72,7 +73,13 @@ class System:
 
     @property
     def is_markov(self) -> bool:
+        """Whether its terms are Markov terms, perhaps followed by factored ones."""
         return isinstance(self.terms[0], MarkovTerm)
+
+    @property
+    def unfactored(self) -> "System":
+        """The same without its factored terms."""
+        return replace(self, terms=tuple(t for t in self.terms if not isinstance(t, FactoredTerm)))
 
     @property
     def is_isotropic(self) -> bool:

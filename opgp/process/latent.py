@@ -13,7 +13,8 @@ from .._utils.memory import require_memory
 from ..data.layout import fold
 from ..data.limits import require_distinct
 from ..kernels import OperatorKernel
-from ..kernels.symbolic import evaluated, markov_terms
+from ..kernels.chains import markov_terms
+from ..kernels.symbolic import evaluated
 from ..linalg.factorization import Extent, grouped, is_joint
 from ..linalg.markov import MarkovTerm
 from ..linalg.matrices import (

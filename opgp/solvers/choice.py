@@ -48,7 +48,8 @@ class Automatic(Solver):
         with torch.no_grad():
             own, rival = cheapest(system), cheapest(self._sized(problem))
             # The filter loses digits where noise vanishes, so a matrix that fits is then preferred.
-            return system if own < rival and (rival > _LONG or system.has_noise(1e-8)) else None
+            wins = own < rival and (rival > _LONG or system.unfactored.has_noise(1e-8))
+            return system if wins else None
 
     @torch.no_grad()
     def _sized(self, problem: Problem) -> System:
@@ -244,6 +245,9 @@ class LowRankMixing(Requested):
 class StateSpace(Requested):
     """A Kalman filter and smoother, for one input column and sums of separable Matérn terms.
 
+    `Trend`, `Season` and `Lines` may be among the terms and may multiply them. Factored terms, and
+    so a linear mean, are a low-rank update on top.
+
     Raises:
         ValueError: when it is used, if x or the kernel is of another form, a noise kernel acts on
             only some rows, or the directions need a gradient.
@@ -265,7 +269,8 @@ class StateSpace(Requested):
         if (terms := problem.chain()) is None:
             raise ValueError(
                 "solver=StateSpace() needs one column in x, kernels that are sums of separable "
-                "Matérn terms and act on all rows, and directions that need no gradient."
+                "Matérn terms, trends and seasons and act on all rows, and directions that need no "
+                "gradient."
             )
         return problem.system(terms)
 

@@ -6,7 +6,8 @@ from typing import Self
 from torch import Tensor
 
 from ..kernels import OperatorKernel
-from ..kernels.symbolic import evaluated, markov_terms
+from ..kernels.chains import markov_terms
+from ..kernels.symbolic import evaluated
 from ..linalg.factorization import Extent
 from ..linalg.inverse import Inverse, Report
 from ..linalg.matrices import on_rows

@@ -12,11 +12,20 @@ from .._utils.modules import evaluating, snapshot
 from ..data.layout import fold
 from ..data.observations import NoiseSource, Observations
 from ..kernels import Isotropic, OperatorKernel, as_operator_kernel
+from ..kernels.chains import markov_terms
 from ..kernels.means import Mean
-from ..kernels.symbolic import markov_terms
 from ..linalg.matrices import diagonal, mm, sandwich
 from ..linalg.system import System
-from ..linalg.terms import DenseTerm, SeparableTerm, TensorTerm, Term, Terms, multiplied_out, total
+from ..linalg.terms import (
+    DenseTerm,
+    FactoredTerm,
+    SeparableTerm,
+    TensorTerm,
+    Term,
+    Terms,
+    multiplied_out,
+    total,
+)
 
 Index = Tensor | slice | None
 
@@ -201,6 +210,8 @@ class Problem:
             if at(self.x[:2]) is None:
                 return None
         terms = at(self.x)
+        if any(isinstance(t, FactoredTerm) and not torch.equal(*t.tensors) for t in terms or ()):
+            return None
         for term in terms or ():
             self._require_outputs((term,), "kernel")
         return terms

@@ -43,6 +43,10 @@ CATALOGUE = {
         group=[[0, 1], [1, 0]],
         coupling=opgp.Covariance(2),
     ),
+    "trend and season": lambda: kernels.Separable(
+        ScaleKernel(kernels.Trend()) + kernels.Season(active_dims=[0]) * MaternKernel(0.5),
+        opgp.Covariance(2),
+    ),
     "curves": lambda: kernels.Separable(
         RBFKernel(), kernels.Integral(kernels.Grid([0, 1, 3]), RBFKernel())
     ),

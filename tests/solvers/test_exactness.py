@@ -32,6 +32,7 @@ def every_solver(case):
 
 
 SEPARABLE = {"separable", "fixed", "repeated eigenvalues", "rank one", "complex base", "composed"}
+SEPARABLE |= {"seasonal"}
 GAPS = "gaps", "few gaps", "mostly gaps", "long format"
 LEVELS = {"noise levels": "", "noise levels with gaps": "gaps + "}
 BY_ROW = "noise by row", "diagonal noise", *LEVELS

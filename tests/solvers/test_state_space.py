@@ -17,6 +17,7 @@ SERIES = {
     **{f"Matérn {nu}": lambda d, c, nu=nu: separable(d, c, nu) for nu in (0.5, 1.5, 2.5)},
     "three terms": lambda d, c: added(*(separable(d, c, nu) for nu in (0.5, 1.5, 2.5))),
     **{name: KERNELS[name] for name in ("fixed", "rank one", "low-rank mixing")},
+    **{name: KERNELS[name] for name in ("seasonal", "separable + factored")},
 }
 
 
@@ -30,7 +31,8 @@ def one_column(monkeypatch):
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("kernel", SERIES)
 def test_it_matches_the_reference(kernel, data, complex):
-    assert check(problem(kernel, data, n=13, complex=complex), CHAIN).startswith("state space")
+    steps = check(problem(kernel, data, n=13, complex=complex), CHAIN)
+    assert steps.startswith("Woodbury + state space" if "factored" in kernel else "state space")
 
 
 @pytest.mark.parametrize("d", [1, 2])
@@ -40,6 +42,23 @@ def test_several_stretches_and_gradients_in_the_inputs(kernel, data, d, monkeypa
     monkeypatch.setattr(state_space, "SEGMENT", 1)
     monkeypatch.setattr(markov, "SEGMENT", 300)
     check(problem(kernel, data, n=530, d=d, complex=d > 1, inputs=True), CHAIN)
+
+
+@COMPLEX
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5])
+@pytest.mark.parametrize(("data", "n"), [("complete", 300), ("replicates with gaps", 20)])
+def test_drifting_seasons_with_gradients_in_the_inputs(data, n, nu, complex, monkeypatch):
+    monkeypatch.setattr(state_space, "SEGMENT", 1)
+    monkeypatch.setitem(SERIES, "drift", lambda d, c: catalogue.seasonal(d, c, nu))
+    check(problem("drift", data, n=n, d=2, complex=complex, inputs=data == "complete"), CHAIN)
+
+
+@COMPLEX
+def test_a_season_with_its_own_coupling_under_a_low_rank_update(complex, monkeypatch):
+    parts = catalogue.factored, catalogue.seasonal, separable
+    monkeypatch.setitem(SERIES, "all", lambda d, c: added(*(part(d, c) for part in parts)))
+    steps = check(problem("all", "gaps", d=2, complex=complex, inputs=True), CHAIN)
+    assert steps == "Woodbury + state space"
 
 
 @pytest.mark.parametrize("n", [1, 2, 3])
@@ -74,8 +93,9 @@ def test_without_noise_it_interpolates():
 
 
 @COMPLEX
-def test_draws(complex):
-    case, x = problem("three terms", "gaps", n=15, d=2, complex=complex), points(4)[[0, 1, 2, 3, 0]]
+@pytest.mark.parametrize("kernel", ["three terms", "seasonal", "separable + factored"])
+def test_draws(kernel, complex):
+    case, x = problem(kernel, "gaps", n=15, d=2, complex=complex), points(4)[[0, 1, 2, 3, 0]]
     with torch.no_grad():
         posterior = case.prior.condition(case.data, solver=CHAIN)
         assert_draws(posterior.sample(x, 20_000), *case.dense.predict(x))
@@ -90,6 +110,8 @@ def test_draws(complex):
     [
         lambda: LCMKernel([MaternKernel(0.5), MaternKernel(2.5)], 2),
         lambda: kernels.OrthogonalMixing([MaternKernel(1.5), MaternKernel(0.5)], 2),
+        lambda: kernels.Separable(kernels.Trend() + kernels.Season(0.3), opgp.Covariance(2)),
+        lambda: separable(2, False)[0] * (kernels.Trend() * kernels.Lines([3.0, 20.0])),
         lambda: 3 * separable(3, True)[0].congruence(normal(3, 2)),
         lambda: kernels.Separable(
             ScaleKernel(MaternKernel(0.5) + ConstantKernel()) + MaternKernel(), opgp.Covariance(2)
@@ -112,6 +134,9 @@ def test_it_is_chosen_when_cheaper_and_refused_when_wrong():
 
     assert report(3000, MaternKernel()) == "state space"
     assert "state" not in report(50, MaternKernel()) + report(1500, RBFKernel())
+    seasonal = kernels.Trend() + kernels.Season(0.1) * MaternKernel(0.5) + MaternKernel(1.5)
+    assert report(3000, seasonal) == "state space"
+    assert "state" not in report(400, seasonal)
     with pytest.raises(ValueError, match="Matérn"):
         report(5, RBFKernel(), solver=CHAIN)
 
