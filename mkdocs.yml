@@ -36,6 +36,7 @@ nav:
       - adapters.md
       - kernels.md
       - catalogue.md
+      - seasons.md
       - processes.md
       - functions.md
       - ridge.md

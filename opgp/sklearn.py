@@ -92,7 +92,7 @@ class GaussianProcessRegressor(_Regressor):
     Args:
         kernel: a scalar or operator-valued kernel, of which a copy is trained. By default a few are
             compared.
-        mean: a constant, function or module; by default as for `opgp.fit`.
+        mean: a constant, function, module or "linear"; by default as for `opgp.fit`.
         noise: known variances, in the units of y². Those that vary by row are better passed to
             `fit`.
         excess_noise: whether to learn a noise covariance on top of the known noise.

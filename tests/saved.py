@@ -94,6 +94,7 @@ MODELS = {
     "fitted season": lambda: opgp.fit(
         2000 + points(30)[:, 0], normal(30), kernel=kernels.Trend() + kernels.Season(harmonics=2)
     ),
+    "linear mean": lambda: opgp.fit(2000 + points(9), normal(9, 2, complex=True), mean="linear"),
     "priors": with_priors,
     "noise sources": with_noise_sources,
     "table": table,

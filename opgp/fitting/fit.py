@@ -29,6 +29,7 @@ from ..kernels.radial.bags import looks_like_bags
 from ..kernels.stock import is_scalar
 from ..models.exact import ExactModel
 from ..models.likelihood import require_correlatable
+from ..models.linear import named_mean
 from ..models.moments import Moments
 from ..models.transforms import log_of
 from ..solvers import Solver
@@ -49,7 +50,7 @@ def fit(
     *,
     task: str | None = None,
     kernel: Kernel | None = None,
-    mean: MeanLike = None,
+    mean: MeanLike | Literal["linear"] = None,
     noise: ArrayLike | None = None,
     directions: ArrayLike | None = None,
     excess_noise: bool = True,
@@ -70,6 +71,7 @@ def fit(
             rest. A scalar kernel gets a learned coupling. By default a few are compared.
         mean: a constant, function or module; a module is copied and trained. By default a
             learned constant, if the kernel's `output_scaling` allows centring, and otherwise zero.
+            "linear" integrates out an intercept and slopes, which `model.coefficients` reports.
         noise: known variances, in the units of y.
         directions: see `Observations`.
         excess_noise: whether to learn a noise covariance on top of the known noise.
@@ -155,7 +157,7 @@ def fit(
             centre[0] if scaling == "shared" else centre, learned=scaling not in ("value", "none")
         )
     else:
-        prior_mean = independent_copy(as_mean(mean)).to(like)
+        prior_mean = independent_copy(as_mean(named_mean(mean, modelled, kernel))).to(like)
         start_mean(prior_mean, moments.centre)
         moments = Moments.of(modelled, mean=prior_mean)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_tensor, pack, require_finite, unpack, with_precision
 from .._utils.modules import apply_to_points
+from .algebra import OperatorKernel
 
 MeanLike = Callable[[Tensor], Tensor] | ArrayLike | None
 """None for zero; a constant, () or (d,); or a function or module from (n, p) to (n, d) or (n,)."""
@@ -18,6 +19,10 @@ class Mean(gpytorch.means.Mean):
 
     def __init__(self, mean: MeanLike, *, learned: bool = False) -> None:
         super().__init__()
+        if isinstance(mean, str):
+            raise TypeError(
+                f'mean={mean!r} is no constant or function. Only fit and ExactModel take "linear".'
+            )
         self.function = mean if callable(mean) else None
         constant = as_tensor(0.0 if mean is None or callable(mean) else mean, "mean")
         if constant.ndim > 1:
@@ -50,6 +55,10 @@ class Mean(gpytorch.means.Mean):
         if (saved := state_dict.get(f"{prefix}raw_constant")) is not None:
             self.raw_constant.data = self.raw_constant.new_empty(saved.shape)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def around(self, kernel: OperatorKernel) -> OperatorKernel:
+        """The covariance of a process with that kernel: more than it, if the mean is uncertain."""
+        return kernel
 
     def at(self, x: Tensor, d: int) -> Tensor:
         values = self.forward(x)

@@ -88,7 +88,8 @@ def periods(
         raise ValueError("harmonics and known periods must be positive, and count at least 0.")
     if len(times) < _FEWEST or (even := _evenly(times[:, 0], values)) is None:
         return []
-    taken, found = [even.span / length for length in known], []
+    taken = [even.span / length for length in known]
+    found: list[Period] = []
     while len(found) < count and (peak := _Spectrum(even, taken, harmonics).peak()) is not None:
         taken.append(peak[0])
         found.append(Period(even.span / peak[0], peak[1]))

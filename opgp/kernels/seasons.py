@@ -128,7 +128,7 @@ class Season(FiniteKernel):
         super().__init__(**kwargs)
         if isinstance(harmonics, bool) or not isinstance(harmonics, Integral) or harmonics < 1:
             raise ValueError(f"harmonics must be a whole number of at least 1, not {harmonics!r}.")
-        self.harmonics = int(harmonics)
+        self.harmonics: int = int(harmonics)
         add_parameter(self, "period", *self.batch_shape)
         add_parameter(self, "smoothness", *self.batch_shape)
         self.double()  # a period that is off in its seventh digit loses the phase of a long series

@@ -52,7 +52,7 @@ def decoupling_basis(system: System) -> OutputBasis | None:
     terms, noise = system.terms, system.noise[0]
     levels = [diagonal(t.kernel).real.mean().abs().item() or 1.0 for t in system.separable_terms]
     levels = levels or [1.0] * len(terms)  # Markov terms
-    couplings = [level * term.coupling for level, term in zip(levels, terms, strict=True)]
+    couplings = [level * t.coupling for level, t in zip(levels, terms, strict=True)]  # type: ignore[attr-defined]
     factor = cholesky(total([noise, *couplings]))
     whiten = half_solve(factor, identity(len(noise), factor))
     if len(terms) == 1:

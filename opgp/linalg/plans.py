@@ -227,7 +227,7 @@ def _woodbury_plans(system: System) -> Iterator[Plan]:
         states = sum(
             term.order * term.shape[1] for term in others.terms if isinstance(term, MarkovTerm)
         )
-        flops += 8000 * rank * n * states + 70 * _CALL * n.bit_length() * len(others.terms)
+        flops += 25_000 * rank * n * states + 10 * _CALL * n.bit_length() * len(others.terms)
         numbers += 6 * rank * n * states
     else:
         flops += 8 * rank * q * n**2

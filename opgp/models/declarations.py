@@ -20,6 +20,7 @@ from ..saving.labels import label
 from ..saving.registry import BY_CLASS
 from .exact import ExactModel
 from .likelihood import GaussianNoise, StockNoise
+from .linear import LinearMean
 
 
 def _observations(
@@ -112,6 +113,7 @@ declare(Schema, keys=lambda schema: label(schema.keys))
 declare(Input)
 declare(GaussianNoise, covariance=attrgetter("noise_covar"))
 declare(StockNoise)
+declare(LinearMean, weights=attrgetter("weights"))
 for _name in solvers.__all__:
     if issubclass(_kind := getattr(solvers, _name), solvers.Solver):
         _settings = {"seed": "seed"} if _kind is solvers.Iterative else {}

@@ -24,6 +24,7 @@ from ..data.observations import (
     observations_of,
 )
 from ..data.schema import Labels, Schema
+from ..kernels import as_operator_kernel
 from ..kernels.means import MeanLike, as_mean
 from ..linalg.matrices import mm
 from ..process.prediction import Prediction
@@ -42,6 +43,7 @@ from .likelihood import (
     check_likelihood,
     default_noise,
 )
+from .linear import Coefficients, LinearMean, named_mean
 from .summary import describe_model
 from .transforms import (
     MAX_ROUNDS,
@@ -61,7 +63,8 @@ class ExactModel(gpytorch.models.ExactGP):
     Args:
         data: the observations.
         kernel: shared, not copied, and not rescaled.
-        mean: as for `GaussianProcess`.
+        mean: as for `GaussianProcess`; or "linear" for an intercept and slopes that are integrated
+            out, and that `coefficients` reports.
         likelihood: an `opgp.GaussianNoise`, or GPyTorch's `MultitaskGaussianLikelihood` or
             `GaussianLikelihood`. By default a full noise covariance is learned.
         transform: "log" makes kernel, mean and learned noise describe log y.
@@ -93,7 +96,7 @@ class ExactModel(gpytorch.models.ExactGP):
         data: Observations,
         kernel: Kernel,
         *,
-        mean: MeanLike = None,
+        mean: MeanLike | Literal["linear"] = None,
         likelihood: Likelihood | None = None,
         transform: Literal["log"] | None = None,
         solver: Solver | None = None,
@@ -110,8 +113,11 @@ class ExactModel(gpytorch.models.ExactGP):
                 "predict would not see an overridden forward. Put a network in front of the "
                 "kernel with kernel.warp(network), and pass a mean as mean=."
             )
-        prior = GaussianProcess(kernel, mean=mean)
+        as_operator_kernel(kernel)
         data = data.following(kernel)
+        if isinstance(mean, str):
+            mean = named_mean(mean, log_of(data) if transform else data, kernel)
+        prior = GaussianProcess(kernel, mean=mean)
         problem = prior.problem(data)
         is_complex = data.dtype.is_complex or prior.kernel.output_space(problem.x).complex
         if transform and is_complex:
@@ -193,6 +199,19 @@ class ExactModel(gpytorch.models.ExactGP):
         report = self.process.report
         assert report is not None
         return report
+
+    @property
+    @torch.no_grad()
+    def coefficients(self) -> Coefficients:
+        """The intercept and slopes of `mean="linear"`, with their standard errors.
+
+        Under a transform they are those of log y. Any other mean raises a `ValueError`.
+        """
+        if not isinstance(self.mean, LinearMean):
+            raise ValueError('Only a linear mean has coefficients; pass mean="linear" to fit.')
+        given = self.process.conditioning()
+        assert given is not None
+        return self.mean.coefficients(given, self.schema)
 
     def log_prob(self) -> Tensor:
         """The log marginal likelihood of y, in total and in the units of y.

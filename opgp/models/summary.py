@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._utils.arrays import correlation
 from ..kernels import Coupling, Covariance
 from ..kernels.couplings import Fixed
+from .linear import LinearMean
 
 
 def numbers(label: str, values: Tensor, style: str = ".4g") -> Iterator[str]:
@@ -72,6 +73,17 @@ def describe(module: nn.Module) -> Iterator[str]:
             yield from indented(describe(child))
 
 
+def describe_mean(model: Any) -> Iterator[str]:
+    if isinstance(model.mean, LinearMean):
+        yield "Linear mean, with standard errors"
+        yield from indented(iter(str(model.coefficients).splitlines()))
+        return
+    yield "Mean"
+    function = model.mean.function
+    constant = numbers("constant", model.mean.constant)
+    yield from indented(constant if function is None else iter([" ".join(repr(function).split())]))
+
+
 def describe_model(model: Any) -> Iterator[str]:
     """Of an `ExactModel`."""
     scale = ", modelled on the log scale" if model.transform else ""
@@ -80,10 +92,7 @@ def describe_model(model: Any) -> Iterator[str]:
         if names:
             yield from listing(label, names)
     yield from describe(model.kernel)
-    yield "Mean"
-    function = model.mean.function
-    constant = numbers("constant", model.mean.constant)
-    yield from indented(constant if function is None else iter([" ".join(repr(function).split())]))
+    yield from describe_mean(model)
     if (noise := model.learned_noise) is not None:
         yield "Learned noise"
         matrix = noise(torch.float64)

@@ -168,7 +168,8 @@ class GaussianProcess(gpytorch.Module):
             Those under the prior, at the precision of the computation.
         """
         dtype = common_dtype([data.x, data.y, *self.parameters()]).to_real()
-        return Problem(self.kernel, self.mean, data.following(self.kernel), dtype, self.complex)
+        kernel = self.mean.around(self.kernel)
+        return Problem(kernel, self.mean, data.following(self.kernel), dtype, self.complex)
 
     @property
     def report(self) -> Report | None:
@@ -391,7 +392,7 @@ class GaussianProcess(gpytorch.Module):
         if x is not None:  # a kernel that draws its weights when first called must do so now
             self.kernel.output_space(x.to(common_dtype([x, *self.parameters()]).to_real()))
         kernel, mean = snapshot(nn.ModuleList([self.kernel, self.mean]), linked=self._linked)
-        return kernel, mean  # type: ignore[return-value]
+        return mean.around(kernel), mean  # type: ignore[operator,return-value]
 
     def _frozen(self, problem: Problem) -> Problem:
         """With copies of all that could change. Gradients pass through them unless detached."""
@@ -403,7 +404,7 @@ class GaussianProcess(gpytorch.Module):
             k: v.clone() for k, v in vars(data).items() if isinstance(v, Tensor) and v.requires_grad
         }
         data = data.replace(sources=sources, **live)
-        return replace(problem, kernel=kernel, mean=mean, data=data)  # type: ignore[arg-type]
+        return replace(problem, kernel=mean.around(kernel), mean=mean, data=data)  # type: ignore[arg-type,operator]
 
     def conditioning(self) -> Conditioning | None:
         """The solved observations, bound to a copy of today's prior. None for a prior.

@@ -141,6 +141,18 @@ def test_it_is_chosen_when_cheaper_and_refused_when_wrong():
         report(5, RBFKernel(), solver=CHAIN)
 
 
+def test_a_long_seasonal_series_is_forecast():
+    t = torch.arange(6200, dtype=torch.float64)
+    truth = t / 1000 + (t * 2 * torch.pi / 24).sin().exp()
+    season = ScaleKernel(kernels.Season(harmonics=3) * MaternKernel(0.5))
+    kernel = ScaleKernel(kernels.Trend()) + season + MaternKernel(0.5)
+    model = opgp.fit(1.7e9 + 3600 * t[:6000], truth[:6000] + 0.3 * normal(6000), kernel=kernel)
+    law = model.predict(1.7e9 + 3600 * t[6000:])
+    assert model.report.solver == "state space"
+    assert (law.mean - truth[6000:]).square().mean().sqrt() < 0.06
+    assert ((law.mean - truth[6000:]).abs() < 4 * law.stddev).all()
+
+
 def test_fit_on_a_long_series():
     t = 1.7e9 + 60 * torch.arange(30_000, dtype=torch.float64)
     truth = torch.stack([(t / 5000).sin(), 50 * (t / 5000 + 1).sin()], 1)
