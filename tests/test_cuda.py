@@ -17,6 +17,7 @@ from matplotlib import pyplot
 import opgp
 from opgp import GaussianProcess, Observations, dilation, kernels, plot, quantum, sklearn, stats
 from opgp.botorch import Model
+from opgp.kernels.start import start_periods
 from opgp.solvers import Inducing, Iterative, StateSpace
 from opgp.testing import check_kernel
 from tests import catalogue
@@ -267,6 +268,22 @@ def paths(way):
     for process in prior, prior.condition(Observations(way.data(X), GAPS, noise=0.1)):
         yield process.sample_paths(2, features=8, generator=seeded())(new)
         yield drawn(process.sample_paths(2, anchors=X[:4])(new))
+
+
+@feature()
+def seasons_and_a_linear_mean(way):
+    t = np.arange(30.0)
+    y = np.column_stack([np.sin(t) + 0.1 * np.cos(t**2), t + np.cos(t**3)])
+    scalar = kernels.Season(harmonics=2) * MaternKernel(0.5) + kernels.Trend(15, 9)
+    kernel = way.module(kernels.Separable(scalar, COUPLING))
+    season = next(part for part in kernel.modules() if isinstance(part, kernels.Season))
+    data = Observations(way.data(t), way.data(y), noise=0.01)
+    model = opgp.ExactModel(data, kernel, mean="linear", solver=opgp.solvers.StateSpace())
+    start_periods(kernel, model.data.x, model.data.y)
+    yield from (season.period, *torch.autograd.grad(model.log_prob(), season.raw_period))
+    yield from moments(model.predict([2.5, 40.0]))
+    yield from (model.coefficients.estimate, model.coefficients.standard_error)
+    yield model.process.sample_paths(2, features=8, generator=seeded())([2.5])
 
 
 @feature()

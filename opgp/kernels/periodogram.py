@@ -102,6 +102,7 @@ class _Even(NamedTuple):
     series: Tensor  # (channels, m)
     span: float  # m spacings
     floor: Tensor  # the power of the errors of interpolation, which repeat if the gaps do
+    seen: Tensor  # (m,): whether some observation is near
 
 
 def _evenly(x: Tensor, y: Tensor) -> _Even | None:
@@ -135,8 +136,9 @@ def _evenly(x: Tensor, y: Tensor) -> _Even | None:
     series = torch.stack(channels)
     series = series / series.abs().amax(1, keepdim=True).clamp_min(1e-300)
     bends = series.roll(_LAG, 1) - 2 * series + series.roll(-_LAG, 1)
-    errors = torch.stack(sags) * bends / _LAG**2 * ((grid >= _LAG) & (grid < m - _LAG))
-    return _Even(series, span * m / (m - 1), _power(errors, []) + _ROUNDING)
+    sag = torch.stack(sags)
+    errors = sag * bends / _LAG**2 * ((grid >= _LAG) & (grid < m - _LAG))
+    return _Even(series, span * m / (m - 1), _power(errors, []) + _ROUNDING, sag.amin(0) < _LAG)
 
 
 class _Spectrum:
@@ -147,11 +149,13 @@ class _Spectrum:
 
     def __init__(self, even: _Even, taken: list[float], harmonics: int) -> None:
         self.size, self.harmonics = even.series.shape[1], harmonics
-        self.power = _power(even.series, [h * f for f in taken for h in range(1, harmonics + 1)])
+        removed = [h * f for f in taken for h in range(1, harmonics + 1)]
+        self.power = _power(even.series, removed)
+        # The line across a long gap keeps the background smooth, but it moves the peaks.
+        self.sharp = None if even.seen.all() else _power(even.series, removed, even.seen)
         self.floor = even.floor
         self.cycles = torch.arange(self.power.shape[1], device="cpu").to(self.power) / _FINE
-        self.tops = self.power == nn.functional.max_pool1d(self.power, 3, 1, 1)
-        self.tops &= (self.power > _ROUNDING) & (self.cycles >= 1)
+        self.tops = _tops(self.power) & (self.cycles >= 1)
         whole = _power(even.series, []) if taken else self.power
         for frequency in taken:
             self.tops &= ~self._explained(frequency, whole)
@@ -193,10 +197,18 @@ class _Spectrum:
         """What the search costs in nats, if all octaves and all channels are equally likely."""
         return (cycles * math.log(self.size) * len(self.power)).log() + _CAUTION
 
+    def _moved(self, channel: int, index: int) -> float:
+        """The frequency of that peak, judged without the long gaps if there are any."""
+        if self.sharp is not None:
+            near = _tops(self.sharp)[channel] & ((self.cycles - self.cycles[index]).abs() < 2)
+            near &= (self.cycles >= 1) & (self.cycles < self.size / 2 - 0.5)
+            if near.any():
+                return _vertex(self.sharp[channel], int((self.sharp[channel] * near).argmax()))
+        return _vertex(self.power[channel], index)
+
     def _family(self, channel: int, index: int) -> tuple[float, float]:
         """The best fundamental of which that peak is a harmonic, and its gain."""
-        before, top, after = self.power[channel, index - 1 : index + 2].tolist()
-        peak = (index + (before - after) / (2 * (before + after) - 4 * top or 1)) / _FINE
+        peak, moved = _vertex(self.power[channel], index), self._moved(channel, index)
         near_top = nn.functional.max_pool1d(self.tops.to(self.power), 5, 1, 2)
         orders, found = torch.arange(1, self.harmonics + 1, device="cpu").to(self.power), []
         for order in range(1, max(min(self.harmonics, int(peak / 2)), 1) + 1):
@@ -209,9 +221,10 @@ class _Spectrum:
             others = (
                 (surprise - _STANDS_OUT).clamp_min(0).index_fill(0, at.new_tensor(order - 1), 0)
             )
-            found.append(((surprise[order - 1] + others.sum()).item() - math.log(order), frequency))
+            doubt = 0 if order == 1 else _CAUTION + math.log(order)
+            found.append(((surprise[order - 1] + others.sum()).item() - doubt, frequency))
         gain, frequency = max(found)
-        return frequency, gain - self._search(self.cycles[index]).item()
+        return frequency * moved / peak, gain - self._search(self.cycles[index]).item()
 
     def peak(self) -> tuple[float, float] | None:
         """The best fundamental frequency and its gain, or None if there is no peak."""
@@ -220,7 +233,8 @@ class _Spectrum:
             return None
         every = torch.arange(len(self.cycles), device="cpu")
         clearest = self._surprise(every, every >= 0) - self._search(self.cycles)
-        strongest = self.power / self.power.sum(1, keepdim=True).clamp_min(1e-300)
+        power = self.power if self.sharp is None else self.sharp
+        strongest = power / power.sum(1, keepdim=True).clamp_min(1e-300)
         clear, strong = (
             self._family(*divmod(int(score.where(tops, -math.inf).argmax()), len(every)))
             for score in (clearest, strongest)
@@ -228,12 +242,22 @@ class _Spectrum:
         return clear if clear[1] > max(strong[1], 0) else strong
 
 
-def _power(series: Tensor, frequencies: list[float]) -> Tensor:
-    """Of what a line and those sinusoids leave, tapered at both ends. White noise of variance v
-    has a power near v."""
+def _tops(power: Tensor) -> Tensor:
+    return (power == nn.functional.max_pool1d(power, 3, 1, 1)) & (power > _ROUNDING)
+
+
+def _vertex(power: Tensor, index: int) -> float:
+    """The frequency at the top of the parabola through a local maximum and its neighbours."""
+    before, top, after = power[index - 1 : index + 2].tolist()
+    return (index + (before - after) / (2 * (before + after) - 4 * top or 1)) / _FINE
+
+
+def _power(series: Tensor, frequencies: list[float], seen: Tensor | None = None) -> Tensor:
+    """Of what a line and those sinusoids leave at the times `seen`, tapered at both ends."""
     m = series.shape[1]
     t = (torch.arange(m, dtype=series.dtype, device="cpu")[:, None] + 0.5) / m
     taper = (math.pi / 2 * (t.minimum(1 - t) / 0.125).clamp_max(1)).sin().square()
+    taper = taper if seen is None else taper * seen[:, None]
     angles = math.tau * t * t.new_tensor(frequencies)
     design = torch.cat([t**0, t - 0.5, angles.cos(), angles.sin()], 1)
     inverse = torch.linalg.pinv(design.T @ (taper * design), hermitian=True, rtol=1e-10)

@@ -75,6 +75,13 @@ def test_order_units_gaps_repeats_and_a_far_point_do_not_matter(rng):
     assert lengths(1.7e9 + 60 * t, y, 2) == pytest.approx([60 * 9.4], rel=0.01)
 
 
+def test_a_long_gap_does_not_move_the_peak(rng):
+    t = np.r_[np.linspace(0, 3, 50), np.linspace(7, 10, 50)]
+    for phase in rng.uniform(size=10):
+        y = t + wave(t + phase, 0.97) + 0.1 * rng.normal(size=100)
+        assert periods(t, y)[0].length == pytest.approx(0.97, rel=0.01)
+
+
 def test_no_period_is_shorter_than_two_spacings(rng):
     t = np.arange(100.0)
     found = periods(t, wave(t, 1.25) + 0.1 * rng.normal(size=100), 5)
