@@ -65,8 +65,8 @@ class Training:
         with torch.no_grad():
             if plain and self._may_fit(kernel, data, noise):  # this may take seconds
                 residuals = data.values - self.mean.at(data.x, data.d)
+                start_periods(kernel, data.x, residuals)
                 for part in kernel.modules():
-                    start_periods(part, data.x, residuals)
                     if isinstance(part, OperatorKernel):
                         part.inspect(active(part, data.x)[0], residuals)
             kernel = kernel.started(x, moments.covariance)

@@ -15,6 +15,7 @@ from .maps import CompletelyPositive, Resolvent, Szego
 from .mixing import AffineMixing, OrthogonalMixing, VaryingMixing, Views
 from .radial.bags import Bag
 from .radial.kernel import DistanceKernel, Radial
+from .seasons import Season, Trend
 from .separable import Separable
 from .spaces import Basis, Grid
 from .stock import as_operator_kernel
@@ -49,12 +50,14 @@ __all__ = [
     "Radial",
     "Resolvent",
     "Scaled",
+    "Season",
     "Separable",
     "Signed",
     "SpectralMixture",
     "Sum",
     "Szego",
     "TensorProduct",
+    "Trend",
     "VaryingMixing",
     "Views",
     "Warped",

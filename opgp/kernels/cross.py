@@ -15,7 +15,7 @@ from .algebra import OperatorKernel
 from .base import Scaling
 from .covariance import Covariance
 from .parameters import Constrained, add_parameter
-from .periodogram import sinusoids
+from .periodogram import mixture_peaks
 from .profiles import decay
 from .radial.bessel import matern
 from .scalar import squared_distances
@@ -295,7 +295,7 @@ class SpectralMixture(_PerOutput):
         fits = x.shape[1] == self.columns and y.shape[1] == self.d
         if fits and is_untouched(self.raw_frequencies):
             is_complex = self.complex or y.is_complex()
-            peaks, amplitudes = sinusoids(x, y, len(self.couplings), complex=is_complex)
+            peaks, amplitudes = mixture_peaks(x, y, len(self.couplings), complex=is_complex)
             self.peaks.copy_(peaks[:, None])
             self.units.copy_(spread(x))
             products = amplitudes[:, :, None] * amplitudes[:, None].conj()
