@@ -19,7 +19,7 @@ from ..linalg.matrices import half_solve, semidefinite_root
 from ..models.exact import ExactModel
 from ..models.transforms import log_variances_at_median
 from ..process.latent import Latent, matching_points
-from ..solvers.problem import noise_matrix
+from ..solvers.problem import noise_at
 from .fantasies import Fantasies, between, cells_of, joined
 from .posterior import GaussianPosterior, exponential
 
@@ -89,7 +89,7 @@ class Model(BaseModel, FantasizeMixin):
             self.process = model.process.snapshot().detach()
             variances = model.prior.predict(some(problem.x, 50)).variance
             self.variances = nn.Buffer(variances.mean(0).flatten())
-            learned = [noise_matrix(source, problem.dtype, data.d) for source in data.sources]
+            learned = [noise_at(source, problem.x, data.d).mean(0) for source in data.sources]
             self.noise = nn.Buffer(sum(learned, _mean_known_noise(data).to(variances)))
         self.log = model.transform == "log"
         self.fantasies: Fantasies | None = None

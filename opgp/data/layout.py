@@ -132,6 +132,7 @@ def fold(term: Term, left: Tensor | None, right: Tensor | None) -> Term:
 
 
 def _distinct(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    """One of `rows` for each distinct key, and each row's place among those if any repeat."""
     order = torch.arange(len(keys), device=keys.device)
     if any(len(column.unique()) == len(keys) for column in keys.T[:5]):
         return rows, None
@@ -142,6 +143,12 @@ def _distinct(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
     if is_new.all():
         return rows, None
     return rows[order[is_new]], torch.empty_like(order).scatter_(0, order, is_new.cumsum(0) - 1)
+
+
+def first_equal(keys: Tensor) -> Tensor:
+    """For each row, the first one that equals it."""
+    rows, places = _distinct(keys, torch.arange(len(keys), device=keys.device))
+    return rows if places is None else rows[places]
 
 
 def _single_outputs(observed: Tensor, vectors: Tensor | None) -> tuple[Tensor, Tensor] | None:

@@ -17,6 +17,10 @@ from ..kernels import Covariance
 
 Array = Any  # of NumPy, in double precision
 
+_APART = 0.8  # the scale by which the logarithms of one kernel's lengthscales differ
+_LEAN = 0.3  # the density of the logarithm of a small noise variance is its power of this
+_MIXED = 0.5  # the density of correlations is their determinant to this power
+
 
 def host(tensor: Tensor) -> Array:
     return tensor.numpy(force=True).astype(complex if tensor.is_complex() else float)
@@ -28,6 +32,12 @@ class Penalty(NamedTuple):
     value: float
     gradient: Array
     curvature: Array  # its diagonal
+
+
+def _student(z: Array, scale: float) -> Penalty:
+    """Student's t with four degrees of freedom. Its curvature is that of the tangent parabola."""
+    width = 4 * scale**2 + z * z
+    return Penalty(2.5 * np.log(width / (4 * scale**2)).sum(), 5 * z / width, 5 / width)
 
 
 class Block(ABC):
@@ -43,6 +53,8 @@ class Block(ABC):
     value: Array
     reach: Array
     common: Array
+    vague = 0.3
+    """Over `reach` squared, the least curvature of its prior, by which candidates are weighed."""
 
     @property
     def count(self) -> int:
@@ -85,6 +97,8 @@ class Block(ABC):
 class Free(Block):
     """A parameter with no prior, moved in units of `unit`, or else of its own size."""
 
+    vague = 100.0
+
     def __init__(self, raw: Tensor, unit: Tensor | None = None) -> None:
         self.raw, self._unit = raw, unit
         self.reach, self.common = np.full(raw.numel(), 10.0), np.zeros(raw.numel(), bool)
@@ -107,20 +121,46 @@ class Free(Block):
         return np.full(len(pull), 1 + freedom)
 
 
+class Standard(Free):
+    """A parameter of size 1, with Student's t about zero as its prior."""
+
+    vague = 0.0
+
+    def __init__(self, raw: Tensor) -> None:
+        super().__init__(raw, raw.new_ones(()))
+        self.reach /= 5
+
+    def penalty(self) -> Penalty:
+        return _student(self.value, 0.8)
+
+    def information(self, pull: Array, freedom: float) -> Array:
+        return np.ones(len(pull))
+
+
 class Positive(Block):
     """A parameter that GPyTorch keeps above `floor` through softplus, searched by its logarithm.
 
-    Its prior is Student's t, both for the common shift of the logarithms and for how they differ.
+    Its prior is Student's t, both for the common shift of the logarithms, with the scale `width`,
+    and for how they differ.
+
+    Attributes:
+        tied: whether its entries keep their ratios, so that it has one coordinate.
     """
 
-    def __init__(self, raw: Tensor, floor: Array = 0.0, *, prior: bool) -> None:
-        self.raw, self.floor = raw, floor
-        self.reach, self.common = np.ones(raw.numel()), np.ones(raw.numel(), bool)
+    tied = False
+
+    def __init__(self, raw: Tensor, floor: Array = 0.0, *, width: float | None) -> None:
+        self.raw, self.floor, self.width = raw, floor, width
         self.centre()
-        self.expected = self.origin if prior else None
+        self.expected = self.origin if width else None
+
+    @property
+    def count(self) -> int:
+        return 1 if self.tied else self.raw.numel()
 
     def centre(self) -> None:
         self.origin = np.log(np.logaddexp(0, host(self.raw).ravel()))
+        self.reach, self.common = np.ones(self.count), np.ones(self.count, bool)
 
     def move(self, u: Array) -> None:
         self.log = self.origin + u
@@ -132,25 +172,30 @@ class Positive(Block):
         self.raw.data.copy_(torch.from_numpy(raw).view(self.raw.shape))
 
     def from_raw(self, gradient: Tensor) -> Array:
-        return host(gradient).ravel() * self.excess / -np.expm1(-self.excess)
+        each = host(gradient).ravel() * self.excess / -np.expm1(-self.excess)
+        return each.sum(keepdims=True) if self.tied else each
+
+    @property
+    def share(self) -> Array:
+        """The derivative of the logarithm of its value in its coordinates."""
+        return (self.excess / self.value)[: self.count]
 
     def penalty(self) -> Penalty | None:
-        if self.expected is None:
+        if self.expected is None or self.width is None:
             return None
         shift = self.log - self.expected
-        count = len(shift)
-        mean = shift.sum() / count
-        apart = shift - mean
-        widths, self._width = 4 * 0.8**2 + apart * apart, 4 * 2.0**2 + mean * mean
-        value = 2.5 * (np.log(widths / (4 * 0.8**2)).sum() + np.log(self._width / (4 * 2.0**2)))
-        pull = 5 * apart / widths
-        return Penalty(value, pull + (5 * mean / self._width - pull.sum()) / count, 5 / widths)
+        mean = shift.sum(keepdims=True) / len(shift)
+        self._whole = whole = _student(mean, self.width)
+        if self.count == 1:
+            return whole
+        value, pull, curvature = _student(shift - mean, _APART)
+        pull += (whole.gradient - pull.sum()) / len(shift)
+        return Penalty(value + whole.value, pull, curvature)
 
     def joint_curvature(self, diagonal: Array, whole: bool) -> Array:
-        if not whole:
-            return np.full((1, 1), 5 / self._width)
-        count = len(diagonal)
-        shared = (5 / self._width + diagonal.sum()) / count**2
+        if not whole or (count := len(diagonal)) == 1:
+            return self._whole.curvature[None]
+        shared = (self._whole.curvature + diagonal.sum()) / count**2
         return np.diag(diagonal) + (shared - np.add.outer(diagonal, diagonal) / count)
 
     def information(self, pull: Array, freedom: float) -> Array:
@@ -185,14 +230,13 @@ class LearnedCovariance(Block):
     def _of_variances(self, relative: Array) -> Penalty:
         """In the logarithms of variances, given relative to the `expected` ones.
 
-        The maximum understates a variance, as a sum of squares over n does. The part linear in
-        the logarithm gives back a few degrees of freedom: three to noise, two to signal.
+        Noise may be of any size below that of the data, and the prior only leans to the larger.
         """
         log = np.log(relative)
-        if self.is_noise:
-            slope = 0.15 * relative
-            return Penalty((slope - 1.5 * log).sum(), slope - 1.5, slope)
-        return Penalty(log @ log / 4.5 - log.sum(), log / 2.25 - 1, np.full(len(log), 1 / 2.25))
+        if not self.is_noise:
+            return _student(log - 0.4, 1.3)
+        slope = _LEAN * relative / 3
+        return Penalty((slope - _LEAN * (log + 1 - np.log(3))).sum(), slope - _LEAN, slope)
 
     @abstractmethod
     def from_value(self, gradient: Array) -> Array:
@@ -330,14 +374,17 @@ class Correlated(LearnedCovariance):
             weights = (shrinkage * anchor + self.rows * self.floor * self.expected) / variances
             inverse = np.linalg.inv(factor / deviations[:, None])
             excess = abs(inverse) ** 2 * weights
-            logdet = 2 * np.linalg.slogdet(factor / np.sqrt(anchor)[:, None])[1]
-            value += (shrinkage * (logdet - d) + excess.sum()) / 2
-            inner = shrinkage * np.eye(d) - (inverse * weights) @ inverse.conj().T
+            mixed = 2 * np.linalg.slogdet(factor / deviations[:, None])[1]
+            logdet = mixed + np.log(variances / anchor).sum()
+            value += (shrinkage * (logdet - d) + excess.sum()) / 2 - _MIXED * mixed
+            pull += 2 * _MIXED * factor / variances[:, None]
+            inner = (shrinkage - 2 * _MIXED) * np.eye(d) - (inverse * weights) @ inverse.conj().T
             pull += inverse.conj().T @ inner / deviations[:, None]
             if self.anchor is None:
                 inflation = (abs(inverse) ** 2).sum(0)
                 pull += (shrinkage * (inflation - 1) / variances)[:, None] * factor
-            of_sizes += 2 * excess.sum(1)
+            of_sizes += 2 * excess.sum(1) + 4 * _MIXED * (squares * (1 - squares)).sum(0)
+            of_shears += 2 * _MIXED * (abs(self.root.T) ** 2 @ (1 / variances))[:, None]
             # At the optimum the data pull against this prior, and a shear feels that pull too.
             strain = (factor.conj() * pull).sum(0).real.clip(max=0)
             of_shears += ((excess.sum(1) - strain) / self.sizes**2)[:, None]

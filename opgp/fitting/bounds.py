@@ -1,6 +1,7 @@
 """Parameters that must stay within bounds, and the logarithms in which they are searched."""
 
 import gpytorch
+import numpy as np
 import torch
 from gpytorch.constraints import Interval
 from gpytorch.priors import Prior
@@ -29,7 +30,7 @@ class Bounded(Positive):
         low: Tensor,
         high: Tensor,
         priors: list[str],
-        prior: bool,
+        width: float | None,
     ) -> None:
         """Moves a value that is not well inside the bounds there."""
         self.constraint, self.low, self.high, self.priors = constraint, low, high, priors
@@ -38,13 +39,14 @@ class Bounded(Positive):
         margin = margin.where(margin > 0, 0.1 * (high - low).clamp_max(1))
         value = value.where(value > low, low + margin)
         raw.data.copy_(constraint.inverse_transform(value.where(value < high, high - margin)))
-        super().__init__(raw, prior=prior and not priors)
+        super().__init__(raw, width=None if priors else width)
 
     def centre(self) -> None:
         value = self.constraint.transform(self.raw.detach())
         above, below = value - self.low, self.high - value
         odds = above.where(self.low.isfinite(), 1) / below.where(self.high.isfinite(), 1)
         self.origin = host(odds.log()).ravel()
+        self.reach, self.common = np.ones(self.count), np.ones(self.count, bool)
 
     @torch.enable_grad()
     def _raw(self) -> tuple[Tensor, Tensor]:
@@ -78,7 +80,9 @@ def support_of(prior: Prior, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.enable_grad()
-def bounded(model: gpytorch.Module, module: nn.Module, name: str, *, prior: bool) -> Bounded | None:
+def bounded(
+    model: gpytorch.Module, module: nn.Module, name: str, *, width: float | None
+) -> Bounded | None:
     """The parameter `name` of `module`, or None if its own transform keeps it where it may be."""
     if not isinstance(module, gpytorch.Module):
         return None
@@ -101,7 +105,7 @@ def bounded(model: gpytorch.Module, module: nn.Module, name: str, *, prior: bool
     kept = constraint.enforced and (low == own[0]).all() and (high == own[1]).all()
     if kept or not (low.isfinite() | high.isfinite()).all():
         return None
-    return Bounded(raw, constraint, low, high, priors, prior)
+    return Bounded(raw, constraint, low, high, priors, width)
 
 
 def walled_log_prob(prior: Prior, value: Tensor, stiffness: float) -> Tensor:

@@ -2,51 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import gpytorch
 import torch
 from gpytorch.constraints import GreaterThan
 from torch import Tensor, nn
 
-from ..data.observations import NoiseSource, Observations
-from ..kernels import Coupling, Covariance, OperatorKernel
-from ..kernels.means import Mean
+from ..kernels import Covariance, VaryingNoise
+from ..kernels.own import Loadings
+from ..models.average import Parts
 from ..models.held_out import leave_one_out
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..solvers import Solver
 from ..solvers.exact import exactly
 from ..solvers.problem import Problem
-from .blocks import Block, Correlated, Free, LearnedCovariance, Positive, Variances, host
+from .blocks import Block, Correlated, Free, LearnedCovariance, Positive, Standard, Variances, host
 from .bounds import Bounded, bounded, walled_log_prob
-
-
-class Parts(gpytorch.Module):
-    """What is trained. `sources` are the observations' own noise modules."""
-
-    def __init__(
-        self, kernel: OperatorKernel, mean: Mean, noise: Coupling | None, sources: list[nn.Module]
-    ) -> None:
-        super().__init__()
-        self.kernel, self.mean, self.noise = kernel, mean, noise
-        self.sources = nn.ModuleList(sources) if sources else ()
-
-    def start_as(self, other: "Parts") -> None:
-        """Takes the values of its mean and noise."""
-        pairs = zip(
-            (self.mean, self.noise, *self.sources),
-            (other.mean, other.noise, *other.sources),
-            strict=True,
-        )
-        for own, theirs in pairs:
-            if own is not None and theirs is not None:
-                own.load_state_dict(theirs.state_dict())
-
-    def noisy(self, data: Observations) -> Observations:
-        """The observations with this model's noise."""
-        pairs = zip(data.sources, self.sources, strict=True)
-        sources = [source._replace(module=module) for source, module in pairs]
-        return data.replace(sources=(*sources, *([NoiseSource(self.noise)] if self.noise else [])))
 
 
 class Candidate:
@@ -73,6 +46,28 @@ class Candidate:
                 if raw is not None and raw.requires_grad:
                     self.blocks.append(self._block(module, name, raw, module not in signal))
 
+    @property
+    def has_network(self) -> bool:
+        """Whether a module that is not GPyTorch's has weights to train."""
+        plain = (m for m in self.parts.modules() if not isinstance(m, gpytorch.Module | Loadings))
+        return any(p.requires_grad for module in plain for p in module.parameters(recurse=False))
+
+    def block_of(self, raw: Tensor) -> Any:
+        return next(block for block in self.blocks if block.raw is raw)
+
+    @torch.no_grad()
+    def start_as(self, other: "Candidate", *, kernel: bool = False) -> None:
+        """Takes the values of its mean and noise and, if the `kernel` is the same, that too with
+        the centres of its priors."""
+        state, own = other.parts.state_dict(), self.parts.state_dict()
+        for name in own.keys() & state.keys():
+            if own[name].shape == state[name].shape and (kernel or not name.startswith("kernel.")):
+                own[name].copy_(state[name])
+        theirs = {name: other.block_of(raw) for name, raw in _trained(other.parts.kernel)}
+        for name, raw in _trained(self.parts.kernel) if kernel else ():
+            settings = {"expected", "tied"} & vars(theirs[name]).keys()
+            vars(self.block_of(raw)).update({key: vars(theirs[name])[key] for key in settings})
+
     def log_prob(self) -> Tensor:
         return self.solver.log_prob(self.problem)
 
@@ -93,6 +88,9 @@ class Candidate:
 
     def _block(self, module: nn.Module, name: str, raw: Tensor, is_noise: bool) -> Block:
         own = isinstance(module, gpytorch.Module) and not module._priors
+        width = None if not own else 1.2 if "lengthscale" in name else 2.0
+        if isinstance(module, VaryingNoise) and raw is module.raw_levels:
+            return Standard(raw)
         if isinstance(module, Covariance):
             expected = host(module(raw.dtype)).diagonal().real.clip(1e-300) if own else None
             return LearnedCovariance.of(module, is_noise, expected)
@@ -104,10 +102,10 @@ class Candidate:
         )
         floor = host(constraint.lower_bound.expand(raw.shape)).ravel() if softplus else None  # type: ignore[union-attr]
         plain = floor is not None and floor.min() >= 0 and not self.priors
-        if not plain and (kept := bounded(self.parts, module, name, prior=own)) is not None:
+        if not plain and (kept := bounded(self.parts, module, name, width=width)) is not None:
             return kept
         if softplus:
-            return Positive(raw, floor, prior=own)
+            return Positive(raw, floor, width=width)
         return Free(raw, self._deviation if any(raw is w for w in mean.parameters()) else None)
 
     @property
@@ -135,9 +133,10 @@ class Candidate:
         return max(0.01 * self.count**0.5, 5e-5 * int(self.problem.data.observed.sum()))
 
     def crowded(self) -> list[Correlated]:
-        """The covariances that have more than one output for every three rows."""
+        """The covariances that have more than one output for every three rows, and over six."""
+        most = max(self.rows / 3, 6)
         full = [b for b in self.blocks if isinstance(b, Correlated) and b.expected is not None]
-        return [block for block in full if block.module.rank == block.module.d > self.rows / 3]
+        return [block for block in full if block.module.rank == block.module.d > most]
 
     @contextmanager
     def uncorrelated(self) -> Iterator[None]:
@@ -167,3 +166,7 @@ class Candidate:
             else:
                 total = total + walled_log_prob(prior, closure(module), 100 * max(self.rows, 50))
         return total
+
+
+def _trained(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, raw) for name, raw in module.named_parameters() if raw.requires_grad]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..linalg.inverse import Inverse
+from ..linalg.system import System
 from ..solvers import Automatic
 from .blocks import Array, host
 from .candidate import Candidate
@@ -27,14 +28,21 @@ def information_of(columns: Tensor, inverse: Inverse, is_complex: bool) -> Array
     return (matrix + matrix.T) / (2 if is_complex else 4)
 
 
+def freedom_of(system: System, solution: Tensor) -> float:
+    return torch.vdot(solution.flatten(), system.signal(solution).flatten()).item().real
+
+
 class Density:
     """It is evaluated where the blocks of the parameters were last moved to.
 
     Attributes:
         follows: whether `derivatives` gives the information, which is then known at each step.
+        freedom: about how many degrees of freedom the signal took up, when that was last found.
     """
 
     follows = False
+    freedom = 0.0
+    _value: Tensor | None = None
 
     def __init__(self, candidate: Candidate) -> None:
         self.candidate, self.blocks = candidate, candidate.blocks
@@ -46,7 +54,7 @@ class Density:
     def value(self, *, tracked: bool = True) -> float:
         """Unless `tracked`, no derivatives will be asked for."""
         self.write()
-        self._value = None  # frees its graph first
+        self.forget()
         with torch.set_grad_enabled(tracked):
             self._value = self.candidate.log_prob()
         return self._value.item()
@@ -55,6 +63,10 @@ class Density:
         """The gradient of the last value, and perhaps the information."""
         assert self._value is not None
         return self.gradient_of(self._value), None
+
+    def forget(self) -> None:
+        """Frees what the last value holds."""
+        self._value = None
 
     def gradient_of(self, value: Tensor) -> Array:
         raw = [block.raw for block in self.blocks]
@@ -88,13 +100,14 @@ class Density:
             system = solver.system(problem)
         residual, inverse = problem.residual(system), Inverse.of(system)
         solution = inverse.factorization.solve(residual)
-        diagonal = np.zeros(len(groups))
+        diagonal, self.freedom = np.zeros(len(groups)), freedom_of(system, solution)
         if guess:
             with torch.enable_grad():
                 pull = self.gradient_of((solution.conj() * system.matmul(solution)).real.sum())
-            freedom = (solution.conj() * system.signal(solution)).real.sum().item()
             pulls = np.split(pull, np.cumsum([len(block.reach) for block in self.blocks])[:-1])
-            guesses = (b.information(p, freedom) for b, p in zip(self.blocks, pulls, strict=True))
+            guesses = (
+                b.information(p, self.freedom) for b, p in zip(self.blocks, pulls, strict=True)
+            )
             diagonal = np.concatenate(list(guesses))
 
         step, columns = torch.finfo(problem.dtype).eps ** 0.3, []

@@ -1,42 +1,36 @@
 """`opgp.fit`."""
 
+from functools import cache
 from typing import Literal
 
 import torch
 from gpytorch.kernels import Kernel, MaternKernel
+from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
-from .._utils.arrays import ArrayLike, first_index
+from .._utils.arrays import ArrayLike
 from .._utils.guards import guarded
 from .._utils.modules import independent_copy
 from ..data.limits import MAX_COLUMNS, require_at_most, require_magnitude, require_variation
 from ..data.observations import NoiseSource, Observations, observations_of
 from ..data.schema import Schema
 from ..kernels import (
-    Covariance,
-    OperatorKernel,
     Radial,
-    Separable,
-    TensorProduct,
     as_operator_kernel,
     distances,
     profiles,
 )
-from ..kernels.base import Scaling
 from ..kernels.categorical import with_categories
-from ..kernels.means import Mean, MeanLike, as_mean
+from ..kernels.means import MeanLike
 from ..kernels.radial.bags import looks_like_bags
 from ..kernels.stock import is_scalar
 from ..models.exact import ExactModel
 from ..models.likelihood import GaussianNoise, require_correlatable
-from ..models.linear import named_mean
-from ..models.moments import Moments
 from ..models.transforms import log_of
 from ..solvers import Solver
+from ..solvers.choice import as_solver
 from ..solvers.exact import exactly
-from .default import choose_kernel
-from .search import Comparison, only
-from .training import Training, start_mean
+from .learning import Request, learn
 
 
 @guarded
@@ -51,6 +45,8 @@ def fit(
     noise: ArrayLike | None = None,
     directions: ArrayLike | None = None,
     excess_noise: bool = True,
+    likelihood: Literal["gaussian"] | None = None,
+    average: bool = True,
     transform: Literal["log"] | None = None,
     solver: Solver | None = None,
     dtype: torch.dtype = torch.float64,
@@ -73,6 +69,9 @@ def fit(
         noise: known variances, in the units of y.
         directions: see `Observations`.
         excess_noise: whether to learn a noise covariance on top of the known noise.
+        likelihood: None lets the data decide whether the learned noise varies with x, and whether
+            some values are gross outliers. "gaussian" keeps it constant, and keeps every value.
+        average: whether predictions average over the plausible kernels and hyperparameters.
         transform: "log" models log y; `kernel` and `mean` then describe log y too.
         solver: None for the cheapest exact one.
         dtype: the precision of the computation.
@@ -99,6 +98,8 @@ def fit(
         raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype}.")
     if transform not in (None, "log"):
         raise ValueError(f'transform must be None or "log", not {transform!r}.')
+    if likelihood not in (None, "gaussian"):
+        raise ValueError(f'likelihood must be None or "gaussian", not {likelihood!r}.')
     if max_steps < 1:
         raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
     schema = Schema.of(x, y, task)
@@ -119,55 +120,25 @@ def fit(
         require_variation(values, name, dtype)
         require_magnitude(values, name, dtype)
     data = given.convert(lambda tensor: tensor.detach().to(dtype, copy=True))
-    like, is_complex = data.x, data.dtype.is_complex
+    like = data.x
     data.sources = tuple(
         NoiseSource(independent_copy(m).to(like), rows) for m, rows in data.sources
     )
-    modelled = log_of(data) if transform else data
-
+    if transform:
+        log_of(data)  # refuses what has no logarithm
     if kernel is None and len(data.output_shape) > 1:
         kernel = MaternKernel(2.5, ard_num_dims=like.shape[1])
     if kernel is not None:
         as_operator_kernel(kernel)
         kernel = with_categories(independent_copy(kernel), schema.categorical)
-        if is_scalar(kernel, like):
-            factors = [Covariance(d, complex=is_complex) for d in data.output_shape or (1,)]
-            kernel = Separable(kernel, TensorProduct(*factors) if factors[1:] else factors[0])
-        kernel, is_complex = operator_kernel(kernel, data)
-    scaling: Scaling = "each" if kernel is None else kernel.output_scaling
-    moments = Moments.of(modelled, scaling if mean is None else "each")
-    if scaling == "each" and (unseen := moments.counts == 0).any():
-        named = schema.outputs if len(schema.outputs or ()) == data.d else None
-        which = repr(named[int(unseen.nonzero()[0])]) if named else first_index(unseen)
-        raise ValueError(
-            f"Output {which} of y is never observed, so nothing can be learned "
-            "about it. Drop that column, or give a kernel with a fixed coupling."
-        )
-    if mean is None:
-        centre = moments.centre.to(dtype.to_complex()) if is_complex else moments.centre
-        prior_mean = Mean(
-            centre[0] if scaling == "shared" else centre, learned=scaling not in ("value", "none")
-        )
-    else:
-        prior_mean = independent_copy(as_mean(named_mean(mean, modelled, kernel))).to(like)
-        start_mean(prior_mean, moments.centre)
-        moments = Moments.of(modelled, mean=prior_mean)
-
-    with tqdm(desc="opgp.fit", unit=" steps", delay=1, leave=False, disable=None) as bar:
-        training = Training(
-            modelled,
-            moments,
-            prior_mean,
-            excess_noise,
-            is_complex,
-            solver,
-            max_steps,
-            bar.update,
-            data if transform and data.has_known_noise else None,
-        )
-        found = Comparison(training)
-        choose_kernel(found) if kernel is None else only(kernel, found)
-        trained, search = found.finish()
+    adapts = likelihood is None and excess_noise and as_solver(solver).exact
+    request = Request(schema, kernel, mean, transform, excess_noise, solver, max_steps)
+    with (
+        tqdm(desc="opgp.fit", unit=" steps", delay=1, leave=False, disable=None) as bar,
+        _numpy_threads().limit(limits=1),
+    ):
+        result = learn(data, request, bar.update, adapts=adapts, average=average)
+    trained, search = result.parts, result.search
     search.warn()
 
     data = data.replace(sources=trained.noisy(data).sources[: len(data.sources)])
@@ -177,23 +148,19 @@ def fit(
         mean=trained.mean,
         likelihood=GaussianNoise(trained.noise),
         transform=transform,
-        solver=training.solver,
-        levels=training.levels,
+        solver=result.solver,
+        levels=result.levels,
     )
+    model.set_aside(result.aside)
     if not (excess_noise or data.sources or data.has_known_noise):
         with torch.no_grad():  # interpolation was asked for
             exactly(model.process.conditioning(), "Interpolation").require_range()
     model.schema, model.index = schema, index
-    model.mark_fitted(search, [source.module for source in given.sources])
+    model.mark_fitted(search, [source.module for source in given.sources], result.average)
     return model
 
 
-def operator_kernel(kernel: Kernel, data: Observations) -> tuple[OperatorKernel, bool]:
-    """It on the data's device, checked against them; and whether the model is complex."""
-    result = as_operator_kernel(kernel).to(data.x)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # a kernel may draw weights when first called
-        space = result.output_space(data.x)
-    if space.d != data.d:
-        raise ValueError(f"kernel has {space.d} outputs, but the data have {data.d}.")
-    return result, data.dtype.is_complex or space.complex
+@cache
+def _numpy_threads() -> ThreadpoolController:
+    """NumPy's BLAS threads, which would spin on the cores that torch needs."""
+    return ThreadpoolController().select(prefix="libscipy_openblas")

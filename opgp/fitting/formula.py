@@ -1,13 +1,14 @@
 """The log density of a lowered kernel, with derivatives in closed form and no call of a module."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._utils.arrays import unpack
-from ..kernels import Covariance
+from ..kernels import Covariance, VaryingNoise
 from ..kernels.slopes import Slope
 from ..kernels.symbolic import SymbolicTerm
 from ..linalg.inverse import Inverse
@@ -19,7 +20,7 @@ from ..solvers.base import gaussian_density
 from ..solvers.problem import Problem
 from .blocks import Array, Free, LearnedCovariance, Positive, host
 from .candidate import Candidate
-from .density import Density, information_of
+from .density import Density, freedom_of, information_of
 
 _NUMBERS = 2**24  # at most, in the columns from which the information is found at each step
 _COORDINATES = 512
@@ -40,8 +41,8 @@ def density_of(candidate: Candidate) -> Density:
 class Formula(Density):
     """Σ k_t(s, s') B_t, noise and a constant mean, if each trainable part has a `source`.
 
-    The gradients in K_t, B_t and the noise are the factorization's. The formulas' slopes and the blocks
-    take them on to the coordinates.
+    The gradients in K_t, B_t and the noise are the factorization's. The formulas' slopes and the
+    blocks take them on to the coordinates.
     """
 
     def __init__(self, candidate: Candidate) -> None:
@@ -73,14 +74,22 @@ class Formula(Density):
             self.terms.append(term)
         fixed, self.noises = [], []
         for source in problem.data.sources:
-            learned = source.rows is None and type(source.module) is Covariance
+            learned = source.rows is None and type(source.module) in (Covariance, VaryingNoise)
             if learned and id(source.module) in self.covariances:
                 self.noises.append(self.covariances[id(source.module)])
             else:
                 fixed.append(source)
-        self.unshared = problem.data.layout.cells is not None  # separate rows share no noise
-        if self.unshared and not all(b.module.diagonal for b in self.noises):
+        modules: list[Any] = [block.module for block in self.noises]
+        varying = [module for module in modules if isinstance(module, VaryingNoise)]
+        whole = varying or not all(module.diagonal for module in modules)
+        if whole and problem.data.layout.cells is not None:  # separate rows share no noise
             raise _NoFormula
+        self.levels: Any = None
+        if varying:
+            if len(modules) > 1 or not varying[0].raw_levels.requires_grad:
+                raise _NoFormula
+            self.levels = self.candidate.block_of(varying[0].raw_levels)
+            self.features = varying[0].features(problem.data.x[problem.data.layout.rows])
         known = replace(problem, data=problem.data.replace(sources=tuple(fixed)))
         self.known = known.system(())
         self.candidate.centre()
@@ -108,18 +117,28 @@ class Formula(Density):
         self.slopes: list[list[Slope]] = []
         for term in self.terms:
             kernel, slopes = term.scalar.differentiated(values)
+            slopes = [s.tied() if self.positives[s.source].tied else s for s in slopes]
             block = self.covariances.get(id(term.source))
             terms.append(
                 SeparableTerm(kernel, self._tensor(block.value) if block else term.coupling)
             )
             self.slopes.append(slopes)
         for block in self.noises:
-            noise = noise + self._tensor(block.value)
+            self.learned = self._tensor(block.value)
+            if self.levels:
+                logs = self.features @ self._tensor(self.levels.value).view(self.levels.raw.shape)
+                self.scales = (logs / 2).exp()
+                self.learned = self.scales[:, :, None] * self.scales[:, None] * self.learned
+            noise = noise + self.learned
         return System(tuple(terms), noise, self.known.points, None, self.known.observed)
+
+    def forget(self) -> None:
+        vars(self).pop("inverse", None)
+        self.slopes = []
 
     @torch.inference_mode()
     def value(self, *, tracked: bool = True) -> float:
-        vars(self).pop("inverse", None)  # frees its memory first
+        self.forget()
         self.inverse, residual = Inverse.of(self._system(), self.request), self.residual
         if isinstance(self.mean, Free):
             change = self._tensor((self.constant - self.mean.value) / self.mean.unit)
@@ -139,10 +158,14 @@ class Formula(Density):
         for i, (term, slopes) in enumerate(zip(self.terms, self.slopes, strict=True)):
             for slope in slopes:
                 positive = self.positives[slope.source]
-                share = positive.excess / positive.value
-                gradient[self.spans[id(positive)]] += share * host(slope.pull(of_terms[2 * i]))
+                pull = host(slope.pull(of_terms[2 * i]))
+                gradient[self.spans[id(positive)]] += positive.share * pull
             if block := self.covariances.get(id(term.source)):
                 gradient[self.spans[id(block)]] += block.from_value(host(of_terms[2 * i + 1]))
+        if self.levels:
+            each = (of_noise.conj() * self.learned).real.sum(-1).sum_to_size(self.scales.shape)
+            gradient[self.spans[id(self.levels)]] = host(self.features.T @ each).ravel()
+            of_noise = self.scales[:, :, None] * self.scales[:, None] * of_noise
         for block in self.noises:
             gradient[self.spans[id(block)]] += block.from_value(host(of_noise).sum(0))
         if self.mean is not None:
@@ -153,7 +176,7 @@ class Formula(Density):
 
     def _information(self) -> Array:
         system, solution = self.inverse.system, self.solution
-        spread = system.spread(solution)[..., 0]
+        spread, self.freedom = system.spread(solution)[..., 0], freedom_of(system, solution)
         columns, shares = solution.new_zeros(*system.grid, self.size), np.ones(self.size)
 
         def mixed(block: LearnedCovariance, values: Tensor) -> Tensor:
@@ -164,13 +187,23 @@ class Formula(Density):
             coupled = mm(spread, own.coupling.T)
             for slope in slopes:
                 positive = self.positives[slope.source]
-                shares[self.spans[id(positive)]] = positive.excess / positive.value
+                shares[self.spans[id(positive)]] = positive.share
                 columns[..., self.spans[id(positive)]].add_(slope.push(coupled))
             if block := self.covariances.get(id(term.source)):
                 columns[..., self.spans[id(block)]].add_(mixed(block, mm(own.kernel, spread)))
         columns = system.observe(columns)
+        scales = self.scales if self.levels else 1
         for block in self.noises:
-            columns[..., self.spans[id(block)]].add_(system.mask(mixed(block, solution[..., 0])))
+            part = mixed(block, scales * solution[..., 0])
+            part = self.scales[..., None] * part if self.levels else part
+            columns[..., self.spans[id(block)]].add_(system.mask(part))
+        if self.levels:  # an output's level scales its row and its column of the noise
+            each = (
+                self.learned * solution.mT + mm(self.learned, solution)[..., 0].diag_embed()
+            ) / 2
+            each = each.sum_to_size(*system.shape, self.scales.shape[1])[:, :, None]
+            part = (each * self.features[:, None, :, None]).flatten(2)
+            columns[..., self.spans[id(self.levels)]].add_(system.mask(part))
         if self.mean is not None:
             columns[..., self.spans[id(self.mean)]].add_(self.shifts, alpha=2**0.5)
         return information_of(columns, self.inverse, self.rhs.is_complex()) * np.outer(

@@ -1,6 +1,7 @@
 """What a fit minimises: the negative log density and priors, over one vector of coordinates."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,15 @@ from .formula import density_of
 
 _MEASURED = 160  # coordinates, at most, whose information is found by finite differences
 _FLOOR = 0.02  # of the curvature, for what neither the data nor a prior constrain
+
+
+class Curvature(NamedTuple):
+    """Of the data and of the priors, each between the groups and for single coordinates."""
+
+    data: Array
+    data_diagonal: Array
+    prior: Array
+    prior_diagonal: Array
 
 
 class Objective:
@@ -44,6 +54,7 @@ class Objective:
             own = np.arange(1, block.count + 1) if whole else block.common.astype(int)
             self.groups[span] = own + count * (own > 0)
             self.places.append(slice(count, count := count + own.max()))
+        self.of_priors: Array | None = None
         self.information: tuple[Array, Array] | None = None
         return np.zeros(len(self.reach))
 
@@ -51,11 +62,14 @@ class Objective:
         for block, span in zip(self.blocks, self.spans, strict=True):
             block.move(u[span])
 
-    def value(self, u: Array) -> float:
+    def value(self, u: Array, *, tracked: bool = True) -> float:
+        """Unless `tracked`, no gradient will be asked for."""
+        if self.of_priors is None:
+            self.of_priors = self._curvature_of_priors()
         self.move(u)
         if self.information is None and not self.density.follows:
             self.information = self.density.information(self.move, self.groups, not all(self.whole))
-        self.evidence = self.density.value()
+        self.evidence = self.density.value(tracked=tracked)
         self.penalties = [block.penalty() for block in self.blocks]
         value = sum(penalty.value for penalty in self.penalties if penalty) - self.evidence
         if self.candidate.priors:
@@ -77,20 +91,49 @@ class Objective:
                 gradient[span] -= penalty.gradient
         return -gradient
 
-    def curvature(self) -> tuple[Array, Array]:
-        """At the last `gradient`: the matrix between groups, and the diagonal."""
-        assert self.information is not None
-        matrix, diagonal = (part.copy() for part in self.information)
+    @torch.enable_grad()
+    def _curvature_of_priors(self) -> Array:
+        """That of the caller's priors between the groups, by finite differences at the origin."""
+        count, step, slopes = self.groups.max(), 1e-3, []
+        if not self.candidate.priors:
+            return np.zeros((count, count))
+        for group in range(count + 1):
+            self.move(step * (self.groups == group) * (group > 0))
+            self.density.write()
+            gradient = self.density.gradient_of(self.candidate.log_prior())
+            slopes.append(np.bincount(self.groups, gradient)[1:])
+        matrix = np.nan_to_num(slopes[0] - np.array(slopes)[1:]) / step
+        values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
+        return vectors * values.clip(0) @ vectors.T
+
+    def curvature(self) -> Curvature:
+        """At the last `gradient`."""
+        assert self.information is not None and self.of_priors is not None
+        matrix, diagonal = self.of_priors.copy(), np.zeros(len(self.groups))
         for i, penalty in enumerate(self.penalties):
             if penalty:
                 own = self.blocks[i].joint_curvature(penalty.curvature, self.whole[i])
                 matrix[self.places[i], self.places[i]] += own
-                diagonal[self.spans[i]] += penalty.curvature
-        return matrix, diagonal
+                diagonal[self.spans[i]] = penalty.curvature
+        return Curvature(*self.information, matrix, diagonal)
 
-    def newton(self, gradient: Array) -> Callable[[Array], Array]:
+    def laplace(self, curvature: Curvature) -> tuple[float, Array]:
+        """By Laplace's method, the logarithm of the factor by which the data narrow the prior; and
+        the precision of the groups."""
+        vague = np.repeat([b.vague for b in self.blocks], [b.count for b in self.blocks])
+        vague = vague / self.reach**2
+        least = np.zeros(self.groups.max() + 1)
+        least[self.groups] = vague
+        prior = curvature.prior + np.diag(least[1:] + 1e-6)
+        posterior = prior + curvature.data
+        each = np.log1p(curvature.data_diagonal / (curvature.prior_diagonal + vague))[self.many]
+        narrowing = np.linalg.slogdet(posterior)[1] - np.linalg.slogdet(prior)[1] + each.sum()
+        return narrowing / 2, posterior
+
+    def newton(self, curvature: Curvature, gradient: Array) -> Callable[[Array], Array]:
         """The inverse curvature, damped so that no coordinate would go much past its reach."""
-        matrix, diagonal = self.curvature()
+        matrix = curvature.data + curvature.prior
+        diagonal = curvature.data_diagonal + curvature.prior_diagonal
         damping = abs(gradient) / (1.2 * self.reach) + _FLOOR
         matrix.flat[:: len(matrix) + 1] += np.bincount(self.groups, damping * ~self.many)[1:] + 1e-3
         scale = matrix.diagonal() ** -0.5

@@ -2,25 +2,33 @@
 
 from collections import deque
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 
 from ..solvers import NotConverged, NotPositiveDefinite
 from .blocks import Array
-from .objective import Objective
+from .objective import Curvature, Objective
 
 _WINDOW = 3  # iterations over which progress is judged
 _FAR = 0.35  # of its reach: after such a step, fresh information knows better than the steps before
+
+
+class Peak(NamedTuple):
+    """Where a search ended: at the coordinates `u` of `objective`, with that loss and curvature."""
+
+    objective: Objective
+    u: Array
+    loss: float
+    curvature: Curvature
 
 
 class Outcome(NamedTuple):
     evidence: float  # the log marginal likelihood
     steps: int
     converged: bool
+    peak: Peak | None = None
 
     def after(self, earlier: "Outcome") -> "Outcome":
         """With the steps of an earlier run counted too."""
@@ -36,16 +44,12 @@ def optimise(objective: Objective, max_steps: int, on_step: Callable[[], object]
         with torch.no_grad():
             return Outcome(objective.candidate.log_prob().item(), 0, True)
     search, length = _Search(objective, max_steps, on_step), 8
-    with _numpy_threads().limit(limits=1), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         while not (converged := search.run(length)) and search.steps < max_steps:
             length *= 2
-    return Outcome(search.evidence, search.steps, converged)
-
-
-@cache
-def _numpy_threads() -> ThreadpoolController:
-    """NumPy's BLAS threads, which would spin on the cores that torch needs."""
-    return ThreadpoolController().select(prefix="libscipy_openblas")
+    objective.density.forget()
+    peak = Peak(objective, search.u, search.loss, search.curvature)
+    return Outcome(search.evidence, search.steps, converged, peak)
 
 
 class _Search:
@@ -71,7 +75,8 @@ class _Search:
         pairs: deque[tuple[Array, Array]] = deque(maxlen=30)
         losses, converged = [self.loss], False
         for _ in range(length):
-            newton = objective.newton(self.gradient)
+            self.curvature = objective.curvature()
+            newton = objective.newton(self.curvature, self.gradient)
             direction = -_corrected(newton, pairs, self.gradient, rescale=not follows)
             expected = -self.gradient @ direction / 2
             flat = len(losses) > _WINDOW and losses[-1 - _WINDOW] - self.loss < self.tolerance
@@ -93,7 +98,8 @@ class _Search:
             losses.append(self.loss)
         objective.move(self.u)
         objective.density.write()
-        return converged
+        # Curvature that was found far from here neither shows convergence nor serves an average.
+        return converged and (follows or losses[0] - self.loss < max(3, 30 * self.tolerance))
 
     def _advance(self, direction: Array) -> float:
         """Goes along it as far as lowers the loss enough. Returns the fraction taken, or 0."""

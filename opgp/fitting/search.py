@@ -2,15 +2,21 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ..kernels import OperatorKernel
+from ..models.average import Average, Parts
 from ..solvers import Inducing
+from ..solvers.choice import as_solver
 from .adequacy import run_inducing
-from .candidate import Candidate, Parts
+from .averaging import average_of
+from .candidate import Candidate
 from .optimise import Outcome
+from .residuals import Residuals
 from .subsets import FEW
 from .training import Training
 
@@ -27,7 +33,7 @@ class Trial(NamedTuple):
 
     Attributes:
         name: describes the kernel.
-        score: its log evidence on the rows compared, less one for each parameter.
+        score: its log evidence on the rows compared, with its parameters integrated out.
         steps: the densities with gradients that it took.
     """
 
@@ -70,24 +76,27 @@ class Search:
         ]
         if len(self.trials) > 1:
             best = max(trial.score for trial in self.trials)
-            lines.append(
-                f"Log evidence less parameter count on {self.rows} rows, against the best:"
-            )
+            lines.append(f"Log evidence on {self.rows} rows, against the best:")
             lines += [f"  {t.score - best:>9.1f}  {t.name}" for t in self.trials]
         return "\n".join(lines)
 
 
-class Fitted(NamedTuple):
+@dataclass
+class Fitted:
     candidate: Candidate
     outcome: Outcome
+    residuals: Residuals | None = None
 
     @property
     def parts(self) -> Parts:
         return self.candidate.parts
 
-    @property
+    @cached_property
     def score(self) -> float:
-        return self.outcome.evidence - self.candidate.count
+        """The log evidence, with the parameters integrated out by Laplace's method."""
+        if (peak := self.outcome.peak) is None:
+            return self.outcome.evidence
+        return float(-peak.loss - peak.objective.laplace(peak.curvature)[0])
 
 
 class Comparison(dict[str, Fitted]):
@@ -109,10 +118,15 @@ class Comparison(dict[str, Fitted]):
         self[name] = Fitted(candidate, self.training.run(candidate, self.rows))
         return self[name]
 
+    @property
+    def leader(self) -> Fitted:
+        return self[self.best]
+
     def finish(self) -> tuple[Parts, Search]:
         """The best candidate, trained on all rows."""
-        training, rows, name = self.training, self.rows, self.best
-        candidate, outcome = self[name]
+        name, scores = self.best, {key: fitted.score for key, fitted in self.items()}
+        training, rows = self.training, self.rows
+        candidate, outcome = self[name].candidate, self[name].outcome
         if rows is None:
             outcome = outcome._replace(steps=0)
         elif isinstance(training.solver, Inducing):
@@ -124,10 +138,24 @@ class Comparison(dict[str, Fitted]):
             last = training.release(candidate).after(outcome)
             outcome = last._replace(converged=last.converged and outcome.converged)
         candidate.require_support()
-        trials = tuple(Trial(key, value.score, value.outcome.steps) for key, value in self.items())
+        trials = tuple(Trial(key, scores[key], value.outcome.steps) for key, value in self.items())
+        self[name].outcome = outcome
         steps = outcome.steps + sum(trial.steps for trial in trials)
         count = len(training.data if rows is None else rows)
         return candidate.parts, Search(trials, name, count, steps, outcome.converged)
+
+    def average(self) -> Average | None:
+        """After `finish`, the plausible candidates at plausible parameters; or None if that is the
+        best one alone. Candidates that saw only a subset, or other levels, take no part."""
+        training = self.training
+        if not as_solver(training.solver).exact:
+            return None
+        alike = self.rows is None and training.unlogged is None
+        rivals = [
+            f for f in self.values() if f is self.leader or (alike and not f.candidate.crowded())
+        ]
+        weights = np.exp([fitted.score - self.leader.score for fitted in rivals])
+        return average_of([(f.candidate, f.outcome) for f in rivals], weights / weights.sum())
 
 
 def only(kernel: OperatorKernel, found: Comparison) -> None:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +15,11 @@ from torch import Tensor
 
 from .._utils.arrays import spread
 from ..data.observations import NoiseSource, Observations
-from ..kernels import Coupling, Covariance, OperatorKernel, Warped
+from ..kernels import Coupling, Covariance, OperatorKernel, VaryingNoise, Warped
 from ..kernels.means import Mean
 from ..kernels.scalar import active, distances
 from ..kernels.start import assign, has_open_lengthscale, is_untouched, start_periods
+from ..models.average import Parts
 from ..models.likelihood import noise_for
 from ..models.moments import Moments
 from ..models.transforms import MAX_ROUNDS, fitted_levels, have_settled, log_of
@@ -24,14 +27,22 @@ from ..process.process import GaussianProcess
 from ..solvers import Automatic, Inducing, NotPositiveDefinite, Solver
 from ..solvers.choice import as_solver
 from ..solvers.problem import Problem
-from .blocks import Array, Block, LearnedCovariance, host
-from .candidate import Candidate, Parts
+from .blocks import Array, Block, LearnedCovariance, Positive, host
+from .candidate import Candidate
 from .objective import Objective
 from .optimise import Outcome, optimise
 from .subsets import FEW, affordable_rows
 
 _SCAN_FLOPS = 1e8
 _MANY = 3000  # rows
+
+
+class Variation(NamedTuple):
+    """How the level of the noise may vary: the arguments of `VaryingNoise`."""
+
+    columns: list[int]
+    knots: Tensor
+    each: bool
 
 
 @dataclass
@@ -48,12 +59,16 @@ class Training:
     on_step: Callable[[], object] = bool
     unlogged: Observations | None = None  # the data as given, if their known noise was converted
     levels: Tensor | None = None
+    variation: Variation | None = None
 
-    def begin(self, kernel: OperatorKernel, *, scan: bool = True) -> Candidate:
-        """A model of `kernel`, which is on the data's device, started from the data."""
+    def begin(self, kernel: OperatorKernel, *, scan: bool = True, tied: bool = False) -> Candidate:
+        """A model of `kernel`, which is on the data's device, started from the data.
+
+        If `tied`, the lengthscales of each kernel keep the ratios of the columns' spreads.
+        """
         data, moments = self.data, self.moments
         x = data.x[data.layout.distinct]
-        noise = noise_for(kernel, data, self.complex).to(x) if self.excess_noise else None
+        noise = self._noise(kernel).to(x) if self.excess_noise else None
         sources = copy.deepcopy([source.module for source in data.sources])
         modules: list[torch.nn.Module] = [kernel, *sources]
         parts = [part for module in modules for part in module.modules()]
@@ -83,10 +98,21 @@ class Training:
             self.cost(candidate)  # refuses what cannot fit before any work is done
         if isinstance(noise, Covariance):
             noise.approximate(0.1 * moments.covariance)
+        lengths = [b for b in candidate.blocks if any(b.raw is raw for raw in unset)]
+        for block in lengths:
+            if isinstance(block, Positive):
+                block.tied = tied
         if scan:
-            lengths = [b for b in candidate.blocks if any(b.raw is raw for raw in unset)]
             self._scan(candidate, lengths, noise)
         return candidate
+
+    def _noise(self, kernel: OperatorKernel) -> Coupling:
+        noise = noise_for(kernel, self.data, self.complex)
+        if self.variation is None or type(noise) is not Covariance:
+            return noise
+        columns, knots, each = self.variation
+        options = {"complex": noise.complex, "diagonal": noise.diagonal}
+        return VaryingNoise(noise.d, columns, knots, each=each, **options)
 
     def _may_fit(self, kernel: OperatorKernel, data: Observations, noise: Coupling | None) -> bool:
         """Whether memory may suffice, judged before any parameter is started."""
@@ -108,7 +134,8 @@ class Training:
         parts, solver = candidate.parts, as_solver(self.solver)
         candidate.solver = solver if rows is None or solver.exact else Automatic()
         data = parts.noisy(self.data if rows is None else self.data.take(rows))
-        candidate.problem = Problem(parts.kernel, parts.mean, data, data.x.dtype, self.complex)
+        kernel = parts.mean.around(parts.kernel)
+        candidate.problem = Problem(kernel, parts.mean, data, data.x.dtype, self.complex)
         candidate.rows = self.moments.counts.mean().item() * len(data) / len(self.data)
 
     def subset(self, candidate: Candidate, flops: float) -> Tensor | None:
@@ -149,8 +176,10 @@ class Training:
         crowded = candidate.crowded()
         for block in crowded:
             block.anchor = host(block.module.matrix).diagonal().real
-        candidate.blocks = list(crowded)
-        return optimise(Objective(candidate), self.max_steps, self.on_step)
+        blocks, candidate.blocks = candidate.blocks, list(crowded)
+        outcome = optimise(Objective(candidate), self.max_steps, self.on_step)
+        candidate.blocks = [block for block in blocks if block not in crowded]
+        return outcome._replace(peak=None)
 
     def _scan(self, candidate: Candidate, lengths: list[Block], noise: Coupling | None) -> None:
         """The best of a coarse grid of lengthscales and noise levels, to avoid poor optima."""
@@ -174,20 +203,45 @@ class Training:
             except NotPositiveDefinite:
                 return -math.inf
 
-        finest = _finest_shift(candidate.problem.x)
-        shifts = np.linspace(1, finest, min(2 - math.floor(finest), 16))
-        levels = np.log([2, 0.1]) if louder.any() else [0]
-        grid = (
-            origin + shift * longer + level * louder for shift, level in product(shifts, levels)
-        )
-        objective.move(max(grid, key=score))
+        def best_from(start: Array, x: Tensor) -> tuple[float, Array]:
+            finest = _finest_shift(x)
+            shifts = np.linspace(1, finest, min(2 - math.floor(finest), 16))
+            levels = np.log([2, 0.1]) if louder.any() else [0]
+            grid = [start + a * longer + b * louder for a, b in product(shifts, levels)]
+            return max(((score(u), u) for u in grid), key=itemgetter(0))
+
+        x = candidate.problem.x
+        x = (x - x[:1]) / spread(x)
+        value, best = best_from(origin, x)
+        each = [block for block in lengths if isinstance(block, Positive)]
+        each = [block for block in each if block.count == x.shape[1] and block.expected is not None]
+        if each and (logs := _crowding(x)).any():  # the spread may come of a far input, or of voids
+            start = origin.copy()
+            for block in each:
+                start[objective.spans[objective.blocks.index(block)]] += host(logs)
+            if (other := best_from(start, x / logs.exp()))[0] > value:
+                best = other[1]
+                for block in each:
+                    block.expected = block.expected + host(logs)
+        objective.move(best)
         objective.density.write()
         self.use(candidate, None)
 
 
+def _crowding(x: Tensor) -> Tensor:
+    """For columns of unit spread, the logarithm of the spread that their typical gaps suggest, or
+    zero where that is not much less."""
+    gaps = x.sort(0).values.diff(dim=0)
+    if len(gaps) < 4:
+        return x.new_zeros(x.shape[1])
+    typical = gaps.where(gaps > 1e-12, torch.nan).nanmedian(0).values
+    logs = (typical * (gaps > 1e-12).sum(0) / 2.4).log()
+    return logs.where(logs < -1.5, 0)
+
+
 def _finest_shift(x: Tensor) -> float:
-    """The logarithm of the typical gap between neighbours, over the spread of the points."""
-    x = (x - x[:1]) / spread(x) / x.shape[1] ** 0.5
+    """The logarithm of the typical gap between neighbours, for columns of about unit spread."""
+    x = x / x.shape[1] ** 0.5
     gaps = distances(x[:: 1 + len(x) // 200], x)
     nearest = gaps.masked_fill(gaps == 0, torch.inf).amin(1).median()
     return min(nearest.log().item(), -1.0)

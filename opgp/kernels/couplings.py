@@ -16,7 +16,7 @@ from .._utils.arrays import (
     unpack,
     with_precision,
 )
-from ..linalg.matrices import sum_rows
+from ..linalg.matrices import sandwich, sum_rows
 from ..linalg.terms import TensorTerm, Term
 from .covariance import Coupling
 from .parameters import Constrained, add_parameter
@@ -186,3 +186,28 @@ class TensorProduct(Coupling):
 
     def noise(self) -> Coupling:
         return Isotropic(self.d)
+
+
+class Lifted(Coupling):
+    """T B T* + diag(rest): the coupling B of a few outputs, for all that follow from them."""
+
+    raw_transform: Tensor
+    rest: Tensor
+
+    def __init__(self, coupling: Coupling, transform: Tensor, rest: Tensor) -> None:
+        super().__init__(len(transform))
+        if transform.shape != (len(rest), coupling.d) or not (rest >= 0).all():
+            raise ValueError("The transform must be (d, e) for e outputs, with d variances ≥ 0.")
+        self.coupling = coupling
+        self.register_buffer("raw_transform", pack(transform))
+        self.register_buffer("rest", rest)
+
+    def _lifted(self, matrices: Tensor) -> Tensor:
+        transform = with_precision(unpack(self.raw_transform), matrices.dtype)
+        return sandwich(transform, matrices) + with_precision(self.rest, matrices.dtype).diag()
+
+    def forward(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self._lifted(self.coupling(dtype))
+
+    def at(self, x: Tensor) -> Tensor:
+        return self._lifted(self.coupling.at(x))

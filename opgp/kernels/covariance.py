@@ -39,6 +39,17 @@ class Coupling(gpytorch.Module):
         """The matrix, (d, d)."""
         return self.forward()
 
+    def at(self, x: Tensor) -> Tensor:
+        """As noise, its value at each point. Only noise that varies differs between them.
+
+        Args:
+            x: points, (n, p).
+
+        Returns:
+            (n, d, d), or (1, d, d) for all points alike, at the precision of x.
+        """
+        return self(x.dtype)[None]
+
     def term(self, kernel: Tensor) -> Term:
         """The Kronecker product of a scalar Gram matrix with this coupling.
 

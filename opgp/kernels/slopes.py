@@ -20,6 +20,10 @@ class Slope:
         """That of the kernel's product with `factor`, entry by entry."""
         return replace(self, matrix=self.matrix * factor)
 
+    def tied(self) -> Self:
+        """That in the common factor of all the parameter's entries."""
+        return self
+
     def pull(self, gradient: Tensor) -> Tensor:
         """A Hermitian gradient in the matrix, as one in the k logarithms."""
         return (gradient.conj() * self.matrix).real.sum()[None]
@@ -37,6 +41,9 @@ class Stretch(Slope):
     points: Tensor
     size: float
     shared: bool
+
+    def tied(self) -> Self:
+        return replace(self, shared=True)
 
     def pull(self, gradient: Tensor) -> Tensor:
         each = self.size * weighted_squares((gradient.conj() * self.matrix).real, self.points)

@@ -13,6 +13,8 @@ from torch import Tensor
 from .._utils.modules import first_order
 from .matrices import on_points
 
+_WIDE = 12  # columns
+
 
 def matern_matrix(a: Tensor, b: Tensor, nu: float) -> Tensor:
     """The profile of smoothness ν at the distances |a_i - b_j|. ν = ∞ is the RBF."""
@@ -22,7 +24,15 @@ def matern_matrix(a: Tensor, b: Tensor, nu: float) -> Tensor:
 
 
 def distances(a: Tensor, b: Tensor) -> Tensor:
-    """Euclidean distances from differences, so that small ones are accurate. No gradient."""
+    """Euclidean distances, of which small ones are accurate too. No gradient."""
+    if a.ndim == b.ndim == 2 and a.shape[1] >= _WIDE and a.dtype == torch.float64:
+        # Inner products are far faster, and lose digits only for the few pairs that lie close.
+        sizes = a.square().sum(1, keepdim=True) + b.square().sum(1)
+        squares = sizes.addmm(a, b.T, alpha=-2)
+        rows, columns = (squares <= sizes.mul_(1e-3)).nonzero().T
+        if len(rows) * a.shape[1] <= 2 * squares.numel() + a.numel():
+            squares[rows, columns] = (a[rows] - b[columns]).square_().sum(1)
+            return squares.sqrt_()
     if not a.is_cuda:
         return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
     return distances_by_column(a, b)  # CUDA's cdist starts a thread block for each pair

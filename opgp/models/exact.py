@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-from functools import partial
 from typing import Any, Literal
 
 import gpytorch
@@ -35,6 +34,8 @@ from ..saving import save
 from ..solvers import Report, Solver
 from ..solvers.choice import as_solver
 from ..solvers.exact import exactly
+from .aside import Aside, without
+from .average import Average, Averaged, Posteriors, blend_parts
 from .held_out import fill_gaps, leave_one_out
 from .likelihood import (
     GaussianNoise,
@@ -138,12 +139,15 @@ class ExactModel(gpytorch.models.ExactGP):
         self.schema = Schema()
         self._originals: tuple[nn.Module, ...] = ()  # of noise_modules, if those are copies
         self.detached = False
+        self.aside: Aside | None = None
+        self._averaged: Averaged | None = None
         self._set_data(data, None if levels is None else _as_levels(levels, data))
 
     def _set_data(self, data: Observations, levels: Tensor | None = None) -> None:
         """`levels` may cover only the first rows. Those of the others are estimated."""
         self.data, self.train_inputs, self.train_targets = data, (data.x,), data.y
         self.index: Any = None  # pandas' labels of the rows, until the data change
+        self.aside = self.aside and self.aside.fitted_to(data)
         self._set_levels(None)
         if not (self.transform and data.has_known_noise):
             return
@@ -158,11 +162,45 @@ class ExactModel(gpytorch.models.ExactGP):
             current = found
 
     def _set_levels(self, levels: Tensor | None) -> None:
-        self.levels, self._modelled = (
-            levels,
-            log_of(self.data, levels) if self.transform else self.data,
-        )
+        kept = self.data if self.aside is None else without(self.data, self.aside.mask)
+        self.levels, self._modelled = levels, log_of(kept, levels) if self.transform else kept
+        self._posteriors: Posteriors | None = None
         self._processes: tuple[tuple, GaussianProcess, GaussianProcess] | None = None
+
+    def set_aside(self, aside: Aside | None) -> None:
+        """Marks the values that stay in `data` but are not modelled. `fit` calls it.
+
+        Args:
+            aside: the outliers and the pasted rows, or None for none.
+        """
+        if aside is not None or self.aside is not None:
+            self.aside = aside and aside.fitted_to(self.data)
+            self._set_levels(self.levels)
+
+    @property
+    def outliers(self) -> Tensor:
+        """Which values `fit` set aside as gross outliers, as booleans shaped like y."""
+        aside = self.aside or Aside.nothing(self.data)
+        return aside.outliers.reshape(len(self.data), *self.data.row_shape).clone()
+
+    @property
+    def average(self) -> Average | None:
+        """The models behind `posteriors`, or None if there is only this one."""
+        held = self._averaged if self.detached else None
+        return held.average if held and held.holds_for(self) else None
+
+    @property
+    def posteriors(self) -> Posteriors:
+        """The processes that predictions average over, with their weights.
+
+        They are those that `fit` found plausible, for as long as the model is as `fit` left it.
+        Once it is trained further, or a parameter is changed, there is only its own `process`.
+        """
+        if (average := self.average) is None:
+            return Posteriors([1.0], [self.process.detach() if self.detached else self.process])
+        if self._posteriors is None:
+            self._posteriors = average.given(self._modelled, self.complex, self.solver)
+        return self._posteriors
 
     @property
     def learned_noise(self) -> nn.Module | None:
@@ -235,6 +273,8 @@ class ExactModel(gpytorch.models.ExactGP):
                 raise ValueError(
                     f"y has shape {tuple(y.shape)}; the model's has {tuple(data.y.shape)}."
                 )
+            if self.aside is not None:
+                y = y.masked_fill(self.aside.mask.view(y.shape), torch.nan)
             if not torch.equal(y.isfinite(), data.y.isfinite()):
                 raise ValueError("y has other gaps than the model's data; use set_train_data.")
             data = data.replace(y=log_of(self.data.replace(y=y)).y if self.transform else y)
@@ -288,7 +328,11 @@ class ExactModel(gpytorch.models.ExactGP):
     def _predict(
         self, x: Any, noisy: bool | None, noise: Any, covariance: Any, directions: Any, at: Any
     ) -> Prediction:
-        predict = partial(self._predictor.predict, x, directions=directions, at=at)
+        posteriors = self.posteriors
+
+        def predict(**options: Any) -> Prediction:
+            return posteriors.law(lambda p: p.predict(x, directions=directions, at=at, **options))
+
         if not self.transform:
             return predict(noisy=noisy, noise=noise, noise_covariance=covariance)
         if covariance is not None:
@@ -304,10 +348,6 @@ class ExactModel(gpytorch.models.ExactGP):
             noise = log_variances_at_median(as_variances(noise, table > 0, shape), table)
             noise = noise.view(law.mean.shape)
         return LogNormalPrediction(predict(noisy=noisy, noise=noise))
-
-    @property
-    def _predictor(self) -> GaussianProcess:
-        return self.process.detach() if self.detached else self.process
 
     def components(
         self, x: ArrayLike, *, directions: ArrayLike | None = None
@@ -338,9 +378,11 @@ class ExactModel(gpytorch.models.ExactGP):
             ['mean', 'linear', 'rbf']
         """
         points, _, _, directions = self.schema.arrays(x, None, None, directions)
-        given = self._predictor.conditioning()
-        assert given is not None
-        parts = predict_components(given, points, directions)
+        posteriors = self.posteriors
+        each = [
+            predict_components(p.conditioning(), points, directions) for p in posteriors.processes
+        ]
+        parts = blend_parts(posteriors.weights, each)
         for part in parts.values():
             part.labels = self.schema.labels(x, named=directions is None and self._has_names)
         return parts
@@ -357,9 +399,14 @@ class ExactModel(gpytorch.models.ExactGP):
         Raises:
             ValueError: if the data have directions, or are a long table.
         """
-        assert self.process.data is not None
-        prediction = fill_gaps(self._predictor, self.prior.problem(self.process.data))
-        return self._of_table(prediction)
+        known = self.data if self.aside is None else without(self.data, self.aside.outliers)
+        known = log_of(known, self.levels) if self.transform else known
+
+        def fill(process: GaussianProcess) -> Prediction:
+            assert process.data is not None
+            return fill_gaps(process, process.problem(known.replace(sources=process.data.sources)))
+
+        return self._of_table(self.posteriors.law(fill))
 
     @torch.no_grad()
     def loo(self, by: Literal["point", "entry"] | ArrayLike = "point") -> Prediction:
@@ -390,7 +437,11 @@ class ExactModel(gpytorch.models.ExactGP):
             [True, True, True, True]
         """
         by = by if isinstance(by, str) else as_groups(by, len(self.data), self.index)
-        prediction = leave_one_out(exactly(self.process.conditioning(), "loo"), by)
+        posteriors = self.posteriors
+        prediction = posteriors.law(lambda p: leave_one_out(exactly(p.conditioning(), "loo"), by))
+        if self.aside is not None:
+            plain = posteriors.law(lambda process: process.observed(self._modelled))
+            prediction = self.aside.restore(prediction, plain)
         return self._of_table(prediction)
 
     def _of_table(self, prediction: Prediction) -> Prediction:
@@ -529,15 +580,19 @@ class ExactModel(gpytorch.models.ExactGP):
             return MultivariateNormal(law.loc, law.lazy_covariance_matrix)
         return law
 
-    def mark_fitted(self, search: Any, originals: list[nn.Module]) -> None:
+    def mark_fitted(
+        self, search: Any, originals: list[nn.Module], average: Average | None = None
+    ) -> None:
         """Marks the end of a `fit`: eval mode, and predictions without gradients to parameters.
 
         Args:
             search: what the fit did.
             originals: the noise modules of which it trained copies, for `update` to recognise.
+            average: the models over which to average, if there are several.
         """
         self.eval()
         self.search, self._originals, self.detached = search, tuple(originals), True
+        self._averaged = average and Averaged.of(average, self)
 
     def train(self, mode: bool = True) -> "ExactModel":
         self.detached = self.detached and not mode
@@ -568,7 +623,7 @@ class ExactModel(gpytorch.models.ExactGP):
         )
         if strict and (data.x.shape, data.y.shape) != (old.x.shape, old.y.shape):
             raise ValueError("The new data have another shape; pass strict=False to allow that.")
-        data.sources = old.sources
+        data.sources, self.aside, self._averaged = old.sources, None, None
         self._set_data(data)
 
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> "ExactModel":
@@ -587,13 +642,14 @@ class ExactModel(gpytorch.models.ExactGP):
 
     def _apply(self, fn: Any) -> "ExactModel":
         data, index = self.data.convert(fn), self.index  # it may refuse
+        average = self.average
         super()._apply(fn)
         self._set_data(data, None if self.levels is None else fn(self.levels))
-        self.index = index
+        self.index, self._averaged = index, average and Averaged.of(average.converted(fn), self)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_processes": None}
+        return {**super().__getstate__(), "_processes": None, "_posteriors": None}
 
     def __deepcopy__(self, memo: dict) -> "ExactModel":
         memo.update({id(module): module for module in self._originals})

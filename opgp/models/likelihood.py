@@ -21,7 +21,7 @@ from .._utils.guards import guarded
 from ..data.layout import Layout
 from ..data.limits import MAX_CORRELATED, require_at_most
 from ..data.observations import NoiseSource, Observations
-from ..kernels import Coupling, Covariance, Lattice, OrthogonalMixing
+from ..kernels import Coupling, Covariance, Lattice, OrthogonalMixing, OwnKernels
 from ..linalg.matrices import real_form
 from ..operators import BlockOperator, noise_blocks
 from ..solvers import Automatic
@@ -96,7 +96,7 @@ def noise_for(kernel: nn.Module, data: Observations, is_complex: bool) -> Coupli
     named = (
         part.noise()
         for part in kernel.modules()
-        if isinstance(part, Coupling | OrthogonalMixing | Lattice) and part.d == d
+        if isinstance(part, Coupling | OrthogonalMixing | Lattice | OwnKernels) and part.d == d
     )
     if (own := next((noise for noise in named if noise is not None), None)) is not None:
         return own

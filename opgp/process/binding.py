@@ -39,7 +39,7 @@ class Binding:
     captures: bool
 
     def holds_for(self, state: list[Any]) -> bool:
-        return len(state) == len(self.state) and all(map(_same, state, self.state))
+        return is_same(state, self.state)
 
 
 @torch.no_grad()
@@ -51,12 +51,22 @@ def state_of(process: nn.Module, problem: Problem) -> list[Any]:
     """
     with evaluating(process):
         state = values_of(problem)
-    _add_contents(list(process.children()), state, set())
+    state += contents_of(process.children())
     return [
         *state,
         problem.complex,
         *(tensor for tensor in problem.data.tensors if tensor.requires_grad),
     ]
+
+
+def contents_of(modules: Iterable[nn.Module]) -> list[Any]:
+    state: list[Any] = []
+    _add_contents(modules, state, set())
+    return state
+
+
+def is_same(state: list[Any], other: list[Any]) -> bool:
+    return len(state) == len(other) and all(map(_same, state, other))
 
 
 def _add_contents(values: Iterable[Any], state: list[Any], seen: set[int]) -> None:

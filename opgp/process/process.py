@@ -30,7 +30,7 @@ from ..solvers import Report, Solver
 from ..solvers.base import Conditioning
 from ..solvers.choice import as_solver
 from ..solvers.extended import extend, extendable
-from ..solvers.problem import Problem, noise_matrix
+from ..solvers.problem import Problem, noise_at
 from .binding import Binding, kept, state_of, values_of
 from .latent import Latent, Readout, matching_points
 from .paths import Paths
@@ -67,7 +67,7 @@ class GaussianProcess(gpytorch.Module):
         self.noise_modules = nn.ModuleList()  # those of the observations, so that they train too
         self._parts: tuple[Observations, ...] = ()
         self._solver = as_solver(None)
-        self._detached = False
+        self._detached = self._fixed = False
         self._cache: dict[str, Any] = {}
 
     @property
@@ -226,9 +226,7 @@ class GaussianProcess(gpytorch.Module):
         m, d = len(x), latent.d
         mean = prior_mean.at(x, d)
         shape = kernel.output_shape or (d,) if given is None else given.problem.data.output_shape
-        blocks = [
-            noise_matrix(s, x.dtype, d)[None] for s in sources if not isinstance(s.module, Kernel)
-        ]
+        blocks = [noise_at(s, x, d) for s in sources if not isinstance(s.module, Kernel)]
         if at is not None:
             if (space := space_of(kernel)) is None:
                 raise ValueError("at= needs a coupling on functions, such as kernels.Integral.")
@@ -277,6 +275,24 @@ class GaussianProcess(gpytorch.Module):
             latent, matrices, total(blocks) if blocks else None, batch if batch[1:] else None
         )
         return readout.predict(mean, x.dtype.to_complex() if is_complex else x.dtype, shape)
+
+    def observed(self, data: Observations) -> Prediction:
+        """The law of new observations that are made as those were.
+
+        Args:
+            data: their points, directions and known noise. Their values are not used.
+
+        Returns:
+            A `Prediction` of their values.
+        """
+        noise, covariance = data.noise, data.noise_covariance
+        return self.predict(
+            data.x,
+            noisy=True,
+            noise=None if noise is None else noise.expand(len(data), -1),
+            noise_covariance=None if covariance is None else covariance.expand(len(data), -1, -1),
+            directions=data.directions,
+        )
 
     def sample(
         self, x: ArrayLike, count: int = 1, *, generator: torch.Generator | None = None
@@ -380,6 +396,16 @@ class GaussianProcess(gpytorch.Module):
         view._cache, view._detached = self._cache, True
         return view
 
+    def fixed(self) -> "GaussianProcess":
+        """`detach`, for modules that nothing will change. They are neither copied nor watched.
+
+        Returns:
+            A view that shares the parameters and the factorization.
+        """
+        view = self.detach()
+        view._fixed = True
+        return view
+
     @property
     def _linked(self) -> bool:
         return torch.is_grad_enabled() and not self._detached
@@ -417,6 +443,11 @@ class GaussianProcess(gpytorch.Module):
         """
         if (data := self.data) is None:
             return None
+        if self._fixed and not any(tensor.requires_grad for tensor in data.tensors):
+            if "solved" not in self._cache:
+                with torch.inference_mode(False), torch.no_grad():
+                    self._cache["solved"] = self._solver.condition(self.problem(data)).detach()
+            return self._cache["solved"]
         problem, bound = self.problem(data), self._cache.get("binding")
         state = self._state(problem)
         if bound is None or not bound.holds_for(state):

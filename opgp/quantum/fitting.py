@@ -14,7 +14,7 @@ from .._utils.memory import require_memory
 from .._utils.modules import independent_copy
 from ..data.observations import Observations
 from ..fitting.candidate import Candidate
-from ..fitting.fit import operator_kernel
+from ..fitting.learning import operator_kernel
 from ..fitting.search import Comparison, Search, only
 from ..fitting.training import Training
 from ..kernels import Fading, Grouped, Lines, Separable

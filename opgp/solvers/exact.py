@@ -12,7 +12,7 @@ from ..linalg.factorization import Extent
 from ..linalg.inverse import Inverse, Report
 from ..linalg.matrices import on_rows
 from ..linalg.terms import Noise, Terms
-from .base import Conditioning
+from .base import Conditioning, gaussian_density
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,12 @@ class Exact(Conditioning):
 
     def explain_cost(self, cross: Terms) -> int:
         return self.inverse.factorization.explain_cost(cross)
+
+    def log_prob(self) -> float:
+        residual = self.problem.residual(self.inverse.system)
+        quadratic, logdet = self.inverse.quadratic_logdet(residual)
+        size = self.inverse.system.size
+        return gaussian_density((quadratic[0] + logdet).item(), size, residual.is_complex())
 
     def require_range(self) -> None:
         """Raises if the observations cannot occur under their singular covariance."""

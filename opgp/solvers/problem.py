@@ -11,7 +11,7 @@ from .._utils.arrays import with_precision
 from .._utils.modules import evaluating, snapshot
 from ..data.layout import fold
 from ..data.observations import NoiseSource, Observations
-from ..kernels import Isotropic, OperatorKernel, as_operator_kernel
+from ..kernels import Coupling, Isotropic, OperatorKernel, as_operator_kernel
 from ..kernels.chains import markov_terms
 from ..kernels.means import Mean
 from ..linalg.matrices import diagonal, mm, sandwich
@@ -35,11 +35,13 @@ COMPLEX_MISMATCH = (
 )
 
 
-def noise_matrix(source: NoiseSource, dtype: torch.dtype, d: int) -> Tensor:
-    matrix = source.module(dtype)
-    if len(matrix) != d:
-        raise ValueError(f"The noise covariance has {len(matrix)} outputs, but the data {d}.")
-    return matrix
+def noise_at(source: NoiseSource, x: Tensor, d: int) -> Tensor:
+    """Its covariance at each point, (n, d, d), or at all alike, (1, d, d)."""
+    module = source.module
+    blocks = module.at(x) if isinstance(module, Coupling) else module(x.dtype)[None]
+    if blocks.shape[1] != d:
+        raise ValueError(f"The noise covariance has {blocks.shape[1]} outputs, but the data {d}.")
+    return blocks
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,7 @@ class Problem:
         on_outputs = [] if data.noise_covariance is None else [data.noise_covariance]
         for source in data.sources:
             if not isinstance(source.module, Kernel):
-                matrix = noise_matrix(source, self.dtype, data.d)[None]
+                matrix = noise_at(source, data.x.to(self.dtype), data.d)
                 on_outputs += [
                     matrix if source.rows is None else matrix * source.rows[:, None, None]
                 ]

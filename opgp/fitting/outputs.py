@@ -1,0 +1,257 @@
+"""Candidates under which the outputs do not all have one kernel."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from gpytorch.kernels import ScaleKernel
+from torch import Tensor
+
+from ..data.observations import Observations
+from ..kernels import Covariance, OwnKernels, Separable, SharedPlusOwn, Trend, Triangular
+from ..kernels.categorical import with_categories
+from ..kernels.means import Mean
+from ..kernels.start import assign
+from ..linalg.matrices import mm
+from ..models.moments import Moments
+from .candidate import Candidate
+from .default import FIRST, RBF, ROUGH, SMOOTH, TIED, Menu, stationary
+from .search import Comparison, Fitted
+from .training import Training
+
+DENSE_FLOPS = 1e10
+"""A candidate that needs a costlier solver is tried if a step costs at most this."""
+
+_OUTPUTS = 24  # at most, that are fitted one by one
+_ALONE_FLOPS = 4e9  # of a step on each output, in all
+_NEARLY = 10.0  # nats
+_SMALL = 500  # values, on which any candidate is cheap
+
+
+def differing_outputs(menu: Menu) -> None:
+    """Each output alone; each after the earlier ones; and a shared term with a second one."""
+    if menu.d == 1 or not menu.free:
+        return
+    smoothness, tied, joint = menu.best_single()
+    _two_terms(menu, smoothness, tied, joint)
+    table = _Table.of(menu, joint)
+    if table is None:
+        return
+    alone = [table.fit(j, [], smoothness, tied) for j in range(menu.d)]
+    separate = sum(found.leader.score for found in alone)
+    if separate > menu.found.leader.score - _NEARLY:
+        for found in alone:
+            table.refine(found, [])
+        table.join("a kernel for each output", OwnKernels, alone)
+    order = sorted(range(menu.d), key=lambda j: -int(table.y[:, j].isnan().logical_not().sum()))
+    chained, total = list(alone), alone[order[0]].leader.score
+    for place, j in enumerate(order[1:], 1):
+        chained[j] = table.fit(j, order[:place], smoothness, tied)
+        total += chained[j].leader.score
+    if total < max(menu.found.leader.score - 3 * _NEARLY, separate - _NEARLY / 2):
+        return
+    for place, j in enumerate(order):
+        table.refine(chained[j], order[:place])
+    for shared in True, False:
+        name = "triangular" + (" with shared noise" if shared else "")
+        table.join(name, Triangular, chained, order=order, shared_noise=shared)
+
+
+def _two_terms(menu: Menu, smoothness: str, tied: bool, joint: Fitted) -> None:
+    """A shared term and one for each output; and two shared ones, if a sum of kernels gained."""
+    values, d, found = int(menu.data.observed.sum()), menu.d, menu.found
+    if values < 20 * d:
+        return
+    own = smoothness if smoothness in (SMOOTH, RBF) else SMOOTH
+    kernels = (menu.coded(menu.base(name)) for name in (smoothness, own))
+    kernel = SharedPlusOwn(*kernels, d, complex=menu.training.complex).to(menu.data.x)
+    candidate = menu.training.begin(kernel, scan=False, tied=tied)
+    candidate.start_as(joint.candidate)
+    with torch.no_grad():
+        matrix, lengths = joint.parts.kernel.coupling.matrix, _lengths(joint)
+        for term, stretch, share in zip(kernel.kernels, (1, 1), (0.9, 0.1), strict=True):
+            stationary(term)[0].lengthscale = stretch * lengths
+            term.coupling.approximate(share * matrix)
+    _attempt(menu, f"shared {smoothness} + own {own}" + TIED * tied, candidate)
+
+    name = next((name for name in found if name.startswith(f"{ROUGH} + ")), None)
+    if (
+        name is None
+        or found[name].outcome.evidence < joint.outcome.evidence + 1
+        or values < 5 * d**2
+    ):
+        return
+    summed = found[name].parts.kernel
+    first, second = (menu.term(copy.deepcopy(part)) for part in stationary(summed))
+    candidate = menu.training.begin(first + second, scan=False)
+    candidate.start_as(found[name].candidate)
+    size = next(part for part in summed.modules() if isinstance(part, ScaleKernel)).outputscale
+    for term, share in (first, size), (second, 1):
+        term.coupling.approximate(share * summed.coupling.matrix)
+        _inherit(candidate, term, found[name].candidate, summed, 0 if term is first else 1)
+    _attempt(menu, name.partition(",")[0] + ", a coupling each", candidate)
+
+
+def _lengths(fitted: Fitted) -> Tensor:
+    return stationary(fitted.parts.kernel)[0].lengthscale.detach()
+
+
+def _inherit(candidate: Candidate, part: Any, old: Candidate, source: Any, place: int = 0) -> None:
+    """Gives the lengthscales of `part` the prior of those at that place in `source`."""
+    new = candidate.block_of(stationary(part)[0].raw_lengthscale)
+    earlier = old.block_of(stationary(source)[place].raw_lengthscale)
+    new.expected, new.tied = earlier.expected, earlier.tied
+
+
+def _attempt(menu: Menu, name: str, candidate: Candidate) -> None:
+    menu.training.use(candidate, menu.found.rows)
+    try:
+        if menu.training.cost(candidate) <= DENSE_FLOPS:
+            menu.attempt(name, candidate)
+    except MemoryError:
+        return
+
+
+class _Table:
+    """The outputs on the compared rows, as scalar problems.
+
+    Attributes:
+        y: (n, d), less the prior mean unless that is a learned constant.
+        filled: those values in units of their spread, with the joint model's guess in the gaps.
+    """
+
+    def __init__(self, menu: Menu, joint: Fitted, data: Observations, y: Tensor) -> None:
+        self.menu, self.x, self.y, self.noise = menu, data.x, y, data.noise
+        mean = menu.training.mean
+        self.learned = mean.function is None and mean.raw_constant.requires_grad
+        self.units = menu.training.moments.variances.sqrt()
+        with torch.no_grad():
+            guess = joint.candidate.posterior.predict(data.x).mean.reshape(y.shape)
+            offset = 0 if self.learned else mean.at(data.x, menu.d)
+        self.y, filled = y - offset, y.where(~y.isnan(), guess) - offset
+        self.centre = filled.mean(0) * self.learned
+        self.filled = (filled - self.centre) / self.units
+
+    @classmethod
+    def of(cls, menu: Menu, joint: Fitted) -> "_Table | None":
+        data, training = joint.candidate.problem.data, menu.training
+        plain = not training.data.sources and data.noise_covariance is None and not training.complex
+        if (
+            not plain
+            or menu.d > _OUTPUTS
+            or joint.candidate.problem.kernel is not joint.parts.kernel
+        ):
+            return None
+        y = data.values
+        if data.directions is not None:
+            if data.layout.cells is None or data.noise is not None:
+                return None
+            y = data.layout.arrange(y[..., None])[..., 0]
+            y = y if data.layout.observed is None else y.where(data.layout.observed, torch.nan)
+            data = Observations(data.x[data.layout.distinct], y)
+        counts = (~y.isnan()).sum(0)
+        each = 1e6 * counts.clamp_max(2000) if menu.chain else 1.3 * counts**3 + 800 * counts**2
+        return cls(menu, joint, data, y) if counts.min() and each.sum() <= _ALONE_FLOPS else None
+
+    def _menu(self, found: Comparison, earlier: list[int]) -> "_Scalar":
+        return _Scalar(found, self.menu.columns, len(earlier))
+
+    def fit(self, j: int, earlier: list[int], smoothness: str, tied: bool) -> Comparison:
+        """Output j, with the `earlier` ones as further columns that a linear kernel reads."""
+        seen, joint = ~self.y[:, j].isnan(), self.menu.training
+        noise = None if self.noise is None else self.noise.expand(len(seen), -1)[seen, j]
+        x = torch.cat([self.x, self.filled[:, earlier]], 1)[seen]
+        data = Observations(x, self.y[seen, j], noise=noise)
+        moments = Moments.of(data, mean=None if self.learned else Mean(0.0))
+        mean = Mean(moments.centre, learned=self.learned)
+        options = {"unlogged": None, "levels": None, "variation": None}
+        found = Comparison(replace(joint, data=data, moments=moments, mean=mean, **options))
+        menu = self._menu(found, earlier)
+        candidate = found.training.begin(menu.term(menu.base(smoothness)), tied=tied)
+        menu.attempt(smoothness + TIED * tied, candidate)
+        return found
+
+    def refine(self, found: Comparison, earlier: list[int]) -> None:
+        """Tries smoother or rougher kernels for as long as that gains."""
+        menu, ladder = self._menu(found, earlier), [ROUGH, FIRST, SMOOTH, RBF]
+        ladder = ladder[:3] if self.menu.chain else ladder
+        for direction in 1, -1:
+            while True:
+                smoothness, tied, best = menu.best_single()
+                place = ladder.index(smoothness) + direction
+                if not 0 <= place < len(ladder) or menu.single(ladder[place], tied):
+                    break
+                if menu.vary(ladder[place], tied, smoothness, best).score < best.score + 0.5:
+                    break
+
+    @torch.no_grad()
+    def join(self, name: str, kind: type, fits: list[Comparison], **options: Any) -> None:
+        """One candidate from the scalar fits."""
+        menu, d = self.menu, self.menu.d
+        if not options.get("shared_noise", True) and self.y.numel() > 2 * _SMALL:
+            return
+        if options.get("shared_noise") and not menu.training.excess_noise:
+            return
+        leaders = [found.leader for found in fits]
+        bases = [stationary(leader.parts.kernel)[0] for leader in leaders]
+        latents = [
+            menu.base(found.best.partition(",")[0], base.lengthscale)
+            for found, base in zip(fits, bases, strict=True)
+        ]
+        kernel = kind([ScaleKernel(menu.coded(k)) for k in latents], **options).to(self.x)
+        training: Training = menu.training
+        if training.variation:
+            training = replace(training, variation=training.variation._replace(each=True))
+        candidate = training.begin(kernel, scan=False)
+        regression, order = self.x.new_zeros(d, d), options.get("order", [])
+        variances, constants = self.x.new_zeros(2, d)
+        for j, (leader, latent) in enumerate(zip(leaders, kernel.latents, strict=True)):
+            own: Any = leader.parts
+            size = own.kernel.coupling.matrix[0, 0] / self.units[j] ** 2
+            scale = next(
+                (k.outputscale for k in own.kernel.modules() if isinstance(k, ScaleKernel)), 1
+            )
+            latent.outputscale = size * scale
+            _inherit(candidate, latent, leader.candidate, own.kernel)
+            constants[j] = own.mean.constant.sum() - self.centre[j]
+            variances[j] = own.noise.matrix[0, 0] if own.noise else 0
+            if earlier := order[: order.index(j)] if order else []:
+                problem = leader.candidate.problem
+                weights = leader.candidate.solver.condition(problem).weights[:, 0, 0]
+                level = size * self.units[j] * weights / 2  # the linear kernel's share
+                regression[j, earlier] = level @ problem.x[:, menu.p :] / len(earlier)
+                constants[j] += level.sum() * self.units[j]
+        loadings = torch.linalg.inv(torch.eye(d).to(self.x) - regression)
+        if order:
+            kernel.loadings.assign(loadings)
+        if self.learned:
+            shifts = self.units * mm(loadings, (constants / self.units)[:, None])[:, 0]
+            candidate.parts.mean.raw_constant.copy_((self.centre + shifts)[:, None])
+        if isinstance(noise := candidate.parts.noise, Covariance):
+            noise.approximate(variances.diag())
+        elif noise is not None:
+            assign(noise, "raw_variances", variances / self.units**2)
+        _attempt(menu, name, candidate)
+
+
+class _Scalar(Menu):
+    """For one output, whose last `extra` columns are earlier outputs."""
+
+    def __init__(self, found: Comparison, columns: Any, extra: int) -> None:
+        super().__init__(found, columns)
+        self.p, self.extra = self.p - extra, extra
+
+    def base(self, smoothness: str, lengthscale: Tensor | None = None, **options: Any) -> Any:
+        on = {"active_dims": list(range(self.p))} if self.extra else {}
+        return super().base(smoothness, lengthscale, ard_num_dims=self.p, **on)
+
+    def term(self, kernel: Any) -> Separable:
+        if not self.extra:
+            return super().term(kernel)
+        line = Trend(0.0, 1.0, active_dims=list(range(self.p, self.p + self.extra)))
+        names = [*self.columns.categorical, *self.extra * [None]]
+        own = self.scaled(with_categories(kernel, names), 0.2)
+        return Separable(own + line, 2 * self.extra * self.training.moments.covariance).to(
+            self.data.x
+        )
