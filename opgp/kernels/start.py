@@ -74,7 +74,9 @@ def parts_with_points(
         x = x if selected else active(module, x)[0]
         yield module, x
     for child in module.children():
-        yield from parts_with_points(child, x, selected=isinstance(module, ScaleKernel))
+        yield from parts_with_points(
+            child, x, selected=isinstance(module, ScaleKernel | GridKernel)
+        )
 
 
 def start_periods(kernel: Kernel, x: Tensor, y: Tensor) -> None:
