@@ -1,7 +1,12 @@
-"""Default fits on the published splits: python -m experiments.published --data DIR."""
+"""Default fits on the published splits.
+
+python -m experiments.published --data DIR [--only NAME ...] [--folds K]
+"""
 
 import argparse
 import time
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,12 +88,90 @@ def run(name, folder):
     return model, {**row, "seconds": seconds, "kernel": model.search.chosen}
 
 
+def held_out(x, y, test):
+    """The law of the test rows, given the others; and their coverage, and the seconds."""
+    started = time.perf_counter()
+    model = opgp.fit(x[~test], y[~test])
+    law = model.predict(x[test], noisy=True)
+    lower, upper = (bound.numpy() for bound in law.interval(0.95))
+    covered = ((lower <= y[test]) & (y[test] <= upper)).mean()
+    seconds = time.perf_counter() - started
+    return law, {"coverage": covered, "seconds": seconds, "kernel": model.search.chosen}
+
+
+def regression(x, y, tests):
+    for test in tests:
+        law, row = held_out(x, y, test)
+        rmse = np.sqrt(np.mean((law.mean.numpy() - y[test]) ** 2))
+        yield {"RMSE": rmse, "NLPD": -law.log_density(y[test]).mean().item(), **row}
+
+
+def airline(folder):
+    y = pd.read_csv(folder / "airline" / "airline.csv")["passengers"].to_numpy(float)
+    return regression(1949 + np.arange(144) / 12, y, [np.arange(144) >= 100])
+
+
+def carbon(folder):
+    table = pd.read_csv(folder / "mauna_loa" / "noaa_monthly.csv")[:732]
+    return regression(*table[["decimal_year", "co2_ppm"]].to_numpy().T, [np.arange(732) >= 545])
+
+
+def motorcycle(folder):
+    table = pd.read_csv(folder / "motorcycle" / "motorcycle.csv")
+    values = table[["times", "accel"]].to_numpy()
+    values, folds = (values - values.mean(0)) / values.std(0), table["fold4"].to_numpy()
+    used = ~np.isnan(folds)
+    return regression(*values[used].T, (folds[used] == fold for fold in range(4)))
+
+
+def uci(name, folder):
+    data = np.load(folder / "uci" / f"{name}.npz")
+    rows = np.arange(len(data["y"]))
+    return regression(data["X"], data["y"], (np.isin(rows, test) for test in data["test_index"]))
+
+
+def mulan(name, folder):
+    """Letters are categories, and an empty input gets the mean of the training rows."""
+    table = pd.read_csv(folder / "mulan" / f"{name}.csv")
+    targets = table.filter(like="target_")
+    x, y = table.drop(columns=[*targets, "fold"]), targets.to_numpy(float)
+    x = x.astype(dict.fromkeys(x.select_dtypes(exclude="number"), "category"))
+    for fold in range(10):
+        test = (table["fold"] == fold).to_numpy()
+        law, row = held_out(x.fillna(x[~test].mean(numeric_only=True)), y, test)
+        squares = (
+            ((y[test] - guess) ** 2).sum(0) for guess in (law.mean.numpy(), y[~test].mean(0))
+        )
+        yield {"aRRMSE": np.sqrt(np.divide(*squares)).mean(), **row}
+
+
+def gaps(name, folder):
+    row = run(name, folder)[1]
+    scores = {row["metric"]: row["fill"], "coverage": row["fill coverage"]}
+    yield {**scores, "seconds": row["seconds"], "kernel": row["kernel"]}
+
+
+MULAN = "andro edm enb jura slump sf1 sf2 wq scpf atp1d atp7d oes10 oes97"
+SETS = {
+    **{name: partial(gaps, name) for name in TASKS},
+    "airline": airline,
+    "CO2": carbon,
+    "motorcycle": motorcycle,
+    **{name: partial(mulan, name) for name in MULAN.split()},
+    **{name: partial(uci, name) for name in ("yacht", "energy", "concrete", "boston", "wine_red")},
+}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="see docs/results.md")
-    folder = parser.parse_args().data
-    rows = [run(name, folder)[1] for name in TASKS]
-    print(pd.DataFrame(rows).to_string(index=False, float_format="{:.4g}".format))
+    parser.add_argument("--only", nargs="*", default=SETS, choices=SETS)
+    parser.add_argument("--folds", type=int, help="the most folds or splits of each set")
+    options = parser.parse_args()
+    for name in options.only:
+        rows = pd.DataFrame(islice(SETS[name](options.data), options.folds))
+        scores = (f"{key} {value:.4g}" for key, value in rows.mean(numeric_only=True).items())
+        print(f"{name:16}{', '.join(scores)}; mostly {rows['kernel'].mode()[0]}", flush=True)
 
 
 if __name__ == "__main__":

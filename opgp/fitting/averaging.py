@@ -1,10 +1,10 @@
 """Drawing the plausible parameters of the plausible candidates.
 
-Laplace's method gives the directions. Each draw then moves along its ray until the true loss has
-risen by as much as a normal law's would, which follows a posterior that is skewed or has flat ends.
+Laplace's method gives a normal law about the peak. The peak understates variances, as a sum of
+squares over n does, so that law is first moved to where the loss is flat on average over its draws.
 """
 
-import math
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -12,14 +12,15 @@ import numpy as np
 from .._utils.modules import independent_copy
 from ..models.average import Average, Parts
 from ..solvers import NotPositiveDefinite
-from .blocks import Array, LearnedCovariance
+from .blocks import Array, Correlated, LearnedCovariance, Standard
 from .candidate import Candidate
 from .objective import Objective
 from .optimise import Outcome, Peak, optimise
 
 _PAIRS = 5  # of opposite draws, shared among the candidates
 _PLAUSIBLE = 0.04  # the least weight of a candidate that takes part
-_OVERLAP = 40  # rows that pin down the correlation of two outputs
+_DRAWN_FLOPS = 3e9  # of a step, beyond which the data are too many to leave much doubt
+_OVERLAP = 40  # rows that pin down an output's correlations
 
 Draw = tuple[Parts, float]
 """A copy of a candidate's parts, and the log density of the data under it."""
@@ -48,22 +49,18 @@ def _copy(candidate: Candidate) -> Parts:
 
 
 def _is_pinned(peak: Peak) -> bool:
-    """Whether the signal has many degrees of freedom for each parameter that shapes it, and any
-    two outputs many rows in common."""
+    """Whether the signal has many degrees of freedom for each parameter that shapes it, and each
+    output many rows in common with others."""
     objective, data = peak.objective, peak.objective.candidate.problem.data
     kernel = {id(raw) for raw in objective.candidate.parts.kernel.parameters()}
     sizes = [place.stop - place.start for place in objective.places]
     pairs = zip(objective.blocks, sizes, strict=True)
     shaping = sum(size for block, size in pairs if id(block.raw) in kernel)
-    seen = data.observed if data.layout.cells is None else data.layout.observed
-    if seen is not None and data.layout.directions == "none" and not seen.all():
-        coupled = any(
-            isinstance(b, LearnedCovariance) and b.count > data.d for b in objective.blocks
-        )
-        if coupled and (seen.T.double() @ seen.double()).min() < _OVERLAP:
-            return False
+    coupled = any(isinstance(block, Correlated | Standard) for block in objective.blocks)
+    if coupled and data.d > 1 and objective.candidate.overlap.min() < _OVERLAP:
+        return False
     values = int(data.observed.sum())
-    return objective.density.freedom >= 3 * max(shaping, 1) and values >= 15 * sum(sizes)
+    return objective.density.freedom >= 3 * max(shaping, 1) and values >= 12 * sum(sizes)
 
 
 def _draws(candidate: Candidate, outcome: Outcome, pairs: int) -> list[Draw]:
@@ -74,66 +71,78 @@ def _draws(candidate: Candidate, outcome: Outcome, pairs: int) -> list[Draw]:
     objective = peak.objective
     if not objective.groups.any() or _is_pinned(peak):
         return []
-    found: list[Draw] = []
+    if (cost := candidate.cost) > _DRAWN_FLOPS:
+        return []
     with np.errstate(all="ignore"):
-        for ray, shift, rise in _rays(peak, pairs):
-            with suppress(NotPositiveDefinite, np.linalg.LinAlgError):
-                size = _size(peak, ray, rise)
-                if objective.value(peak.u + size * ray + shift, tracked=False) < math.inf:
-                    objective.density.write()
-                    found.append((_copy(candidate), objective.evidence))
+        cloud = _Cloud(peak, pairs)
+        if cost < _DRAWN_FLOPS / 10:
+            cloud.recentre()
+        found = [(_copy(candidate), density) for density in cloud.draws()]
     objective.move(peak.u)
     objective.density.write()
     objective.density.forget()
     return found
 
 
-def _rays(peak: Peak, pairs: int) -> list[tuple[Array, Array, float]]:
-    """Steps from the peak, each with the rise of the loss that Laplace's method expects of it.
+class _Cloud:
+    """Pairs of opposite draws from a normal law over the groups of coordinates."""
 
-    The constant mean follows the other parameters. Its own doubt, given those, is a separate shift
-    of exactly one deviation, since that law is normal.
-    """
-    objective = peak.objective
-    precision, groups = objective.laplace(peak.curvature)[1], objective.groups
-    is_mean = np.zeros(len(precision), bool)
-    for block, place in zip(objective.blocks, objective.places, strict=True):
-        is_mean[place] = block.raw is objective.candidate.parts.mean.raw_constant
-    order, count = np.argsort(~is_mean, stable=True), int((~is_mean).sum())
-    # The signs of the slopes beside the peak orient the axes, whatever the signs of the outputs.
-    objective.value(peak.u + 0.2 * np.concatenate([block.common for block in objective.blocks]))
-    signs = np.where(np.bincount(groups, objective.gradient())[1:] < 0, -1, 1)
-    signs[
-        [
-            g - 1
-            for b, s in zip(objective.blocks, objective.spans, strict=True)
-            for g in groups[s][b.common]
-        ]
-    ] = 1
-    oriented = (precision * signs * signs[:, None])[np.ix_(order, order)]
-    root = np.zeros((len(order) + 1, len(order)))
-    root[1 + order] = signs[order, None] * np.linalg.inv(np.linalg.cholesky(oriented)).T
-    of_mean, of_rest = np.split(root[groups], [len(order) - count], 1)
+    def __init__(self, peak: Peak, pairs: int) -> None:
+        self.peak, self.objective = peak, peak.objective
+        objective, groups = peak.objective, peak.objective.groups
+        self.centre, self.precision = peak.u, objective.laplace(peak.curvature)[1]
+        common = np.concatenate([block.common for block in objective.blocks])
+        # The signs of the slopes beside the peak orient the axes, whatever those of the outputs.
+        self._tamed(0.2 * common)
+        self.signs = np.where(np.bincount(groups, objective.gradient() * ~common)[1:] < 0, -1, 1)
+        signal = [isinstance(b, LearnedCovariance) and not b.is_noise for b in objective.blocks]
+        self.amplitudes = common & np.repeat(signal, [block.count for block in objective.blocks])
+        normal = np.random.default_rng(0).normal(size=(pairs, len(self.signs)))
+        left, _, right = np.linalg.svd(normal, full_matrices=False)
+        white = left @ right  # as nearly uncorrelated as so few can be
+        white = white * (pairs / np.square(white).sum(0)) ** 0.5
+        self.normal = np.concatenate([white, -white])
 
-    generator = np.random.default_rng(0)
-    left, _, right = np.linalg.svd(generator.normal(size=(pairs, count)), full_matrices=False)
-    rays = []
-    for z in left @ right * max(pairs, count) ** 0.5:  # as nearly white as so few can be
-        shift = of_mean @ generator.choice([-1, 1], of_mean.shape[1])
-        rays += [(sign * of_rest @ z, sign * shift, z @ z / 2) for sign in (1, -1)]
-    return rays
+    def _steps(self) -> Array:
+        unit = self.signs / self.precision.diagonal() ** 0.5
+        values, vectors = np.linalg.eigh(self.precision * unit * unit[:, None])
+        return self.objective.spread(
+            self.normal @ (vectors / values.clip(1e-12) ** 0.5 @ vectors.T) * unit
+        )
 
+    def _tamed(self, step: Array, *, tracked: bool = True) -> None:
+        """Evaluates the objective there, or as far that way as a draw could have its loss."""
+        objective, most = self.objective, self.peak.loss + 3 * len(self.precision) + 3
+        step = step / max(1, abs(step / objective.reach).max() / 4)
+        for _ in range(5):
+            with suppress(NotPositiveDefinite, np.linalg.LinAlgError):
+                if objective.value(self.centre + step, tracked=tracked) < most:
+                    return
+            step = step * 0.6
+        objective.value(self.peak.u, tracked=tracked)
 
-def _size(peak: Peak, ray: Array, rise: float) -> float:
-    """The multiple of `ray` at which the loss has risen by about `rise`."""
-    size = min(1.0, 4 / max(abs(ray / peak.objective.reach).max(), 1e-9))
-    for _ in range(4 if rise else 0):
-        try:
-            found = peak.objective.value(peak.u + size * ray, tracked=False) - peak.loss
-        except (NotPositiveDefinite, np.linalg.LinAlgError):
-            found = math.inf
-        factor = (rise / max(found, rise / 3)) ** 0.5 if found < math.inf else 0.0
-        size *= max(factor, 0.3)
-        if factor > 0.75:
-            break
-    return size
+    def recentre(self) -> None:
+        """Takes one Newton step on the loss averaged over the draws."""
+        objective, slope, precision = self.objective, 0.0, 0.0
+        for step in self._steps():
+            self._tamed(step)
+            slope += np.bincount(objective.groups, objective.gradient())[1:]
+            precision += objective.laplace(objective.curvature())[1]
+        shift = self.objective.spread(np.linalg.solve(precision, -slope))
+        if np.isfinite(shift).all():
+            self.centre = self.centre + shift / max(1, abs(shift / objective.reach).max())
+            self._tamed(0 * shift)
+            self.precision = objective.laplace(objective.curvature())[1]
+
+    def draws(self) -> Iterator[float]:
+        """Gives the modules each draw in turn, and yields its log density.
+
+        An amplitude that is known from few degrees of freedom has a long upper tail, and all that
+        scales with it has long tails too, as under Student's t.
+        """
+        steps = self._steps()
+        doubt = np.square(steps[:, self.amplitudes]).mean(0).max(initial=0) ** 0.5
+        for step in steps * (1 + 0.4 * min(doubt, 0.7)) + 0.3 * self.amplitudes * steps**2:
+            self._tamed(step, tracked=False)
+            self.objective.density.write()
+            yield self.objective.evidence

@@ -17,9 +17,14 @@ from ..kernels import Covariance
 
 Array = Any  # of NumPy, in double precision
 
-_APART = 0.8  # the scale by which the logarithms of one kernel's lengthscales differ
-_LEAN = 0.3  # the density of the logarithm of a small noise variance is its power of this
-_MIXED = 0.5  # the density of correlations is their determinant to this power
+import os
+
+K = eval(os.environ.get("K", "{}"))
+_APART = K.get("a", 0.8)  # the scale by which the logarithms of one kernel's lengthscales differ
+_LEAN = K.get(
+    "l", 0.3
+)  # the density of the logarithm of a small noise variance is its power of this
+_MIXED = K.get("m", 1.0)  # the density of correlations is their determinant to this power
 
 
 def host(tensor: Tensor) -> Array:
@@ -47,12 +52,14 @@ class Block(ABC):
         value: what the density depends on, at the last `move`.
         reach: for each coordinate, the length of a bold step.
         common: which coordinates, moved alike, change its overall size.
+        whole: whether they are so few that the information between all of them is found.
     """
 
     raw: Tensor
     value: Array
     reach: Array
     common: Array
+    whole = True
     vague = 0.3
     """Over `reach` squared, the least curvature of its prior, by which candidates are weighed."""
 
@@ -80,9 +87,9 @@ class Block(ABC):
     def penalty(self) -> Penalty | None:
         return None
 
-    def joint_curvature(self, diagonal: Array, whole: bool) -> Array:
-        """The prior's curvature in all coordinates or, unless `whole`, along the `common` ones."""
-        return np.diag(diagonal) if whole else diagonal[self.common].sum(keepdims=True)[None]
+    def joint_curvature(self, diagonal: Array) -> Array:
+        """The prior's curvature in all coordinates if it is `whole`, else along the `common` ones."""
+        return np.diag(diagonal) if self.whole else diagonal[self.common].sum()
 
     @abstractmethod
     def information(self, pull: Array, freedom: float) -> Array:
@@ -185,17 +192,17 @@ class Positive(Block):
             return None
         shift = self.log - self.expected
         mean = shift.sum(keepdims=True) / len(shift)
-        self._whole = whole = _student(mean, self.width)
+        self._overall = overall = _student(mean, self.width)
         if self.count == 1:
-            return whole
+            return overall
         value, pull, curvature = _student(shift - mean, _APART)
-        pull += (whole.gradient - pull.sum()) / len(shift)
-        return Penalty(value + whole.value, pull, curvature)
+        pull += (overall.gradient - pull.sum()) / len(shift)
+        return Penalty(value + overall.value, pull, curvature)
 
-    def joint_curvature(self, diagonal: Array, whole: bool) -> Array:
-        if not whole or (count := len(diagonal)) == 1:
-            return self._whole.curvature[None]
-        shared = (self._whole.curvature + diagonal.sum()) / count**2
+    def joint_curvature(self, diagonal: Array) -> Array:
+        if not self.whole or (count := len(diagonal)) == 1:
+            return self._overall.curvature[None]
+        shared = (self._overall.curvature + diagonal.sum()) / count**2
         return np.diag(diagonal) + (shared - np.add.outer(diagonal, diagonal) / count)
 
     def information(self, pull: Array, freedom: float) -> Array:
@@ -209,7 +216,13 @@ class LearnedCovariance(Block):
         rows: how many values an output has, on average.
         expected: the variances that its prior is centred on, or None for no prior.
         others: the other learned covariances, against which its directions are ordered.
+        caution: for each output, the degrees of freedom by which its prior doubts that the others
+            explain it.
+        stated: for noise, the known noise of the data relative to `expected`, if they have any.
     """
+
+    stated: Array | None = None
+    caution: Array = 0.0
 
     def __init__(self, module: Covariance, is_noise: bool, expected: Array | None) -> None:
         self.module, self.is_noise, self.expected = module, is_noise, expected
@@ -231,10 +244,13 @@ class LearnedCovariance(Block):
         """In the logarithms of variances, given relative to the `expected` ones.
 
         Noise may be of any size below that of the data, and the prior only leans to the larger.
+        Beside stated noise, it is expected to be of that size.
         """
         log = np.log(relative)
         if not self.is_noise:
-            return _student(log - 0.4, 1.3)
+            return _student(log - 1, 1.3)
+        if self.stated is not None:
+            return _student(log - np.log(self.stated)[: len(log)], 1.5)
         slope = _LEAN * relative / 3
         return Penalty((slope - _LEAN * (log + 1 - np.log(3))).sum(), slope - _LEAN, slope)
 
@@ -373,6 +389,10 @@ class Correlated(LearnedCovariance):
             anchor = variances if self.anchor is None else self.anchor
             weights = (shrinkage * anchor + self.rows * self.floor * self.expected) / variances
             inverse = np.linalg.inv(factor / deviations[:, None])
+            inflation = (abs(inverse) ** 2).sum(0)  # of each variance over what the others leave
+            value += np.sum(self.caution * (np.log(inflation) - 1)) / 2
+            weights = weights + self.caution / inflation
+            pull += (self.caution / variances)[:, None] * factor
             excess = abs(inverse) ** 2 * weights
             mixed = 2 * np.linalg.slogdet(factor / deviations[:, None])[1]
             logdet = mixed + np.log(variances / anchor).sum()
@@ -381,7 +401,6 @@ class Correlated(LearnedCovariance):
             inner = (shrinkage - 2 * _MIXED) * np.eye(d) - (inverse * weights) @ inverse.conj().T
             pull += inverse.conj().T @ inner / deviations[:, None]
             if self.anchor is None:
-                inflation = (abs(inverse) ** 2).sum(0)
                 pull += (shrinkage * (inflation - 1) / variances)[:, None] * factor
             of_sizes += 2 * excess.sum(1) + 4 * _MIXED * (squares * (1 - squares)).sum(0)
             of_shears += 2 * _MIXED * (abs(self.root.T) ** 2 @ (1 / variances))[:, None]

@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import gpytorch
+import numpy as np
 import torch
 from gpytorch.constraints import GreaterThan
 from torch import Tensor, nn
 
-from ..kernels import Covariance, VaryingNoise
+from ..kernels import Bump, Covariance
 from ..kernels.own import Loadings
+from ..linalg.matrices import sum_rows
 from ..models.average import Parts
 from ..models.held_out import leave_one_out
 from ..process.prediction import Prediction
@@ -18,8 +20,20 @@ from ..process.process import GaussianProcess
 from ..solvers import Solver
 from ..solvers.exact import exactly
 from ..solvers.problem import Problem
-from .blocks import Block, Correlated, Free, LearnedCovariance, Positive, Standard, Variances, host
+from .blocks import (
+    Array,
+    Block,
+    Correlated,
+    Free,
+    K,
+    LearnedCovariance,
+    Positive,
+    Standard,
+    Variances,
+    host,
+)
 from .bounds import Bounded, bounded, walled_log_prob
+from .subsets import FEW
 
 
 class Candidate:
@@ -51,6 +65,22 @@ class Candidate:
         """Whether a module that is not GPyTorch's has weights to train."""
         plain = (m for m in self.parts.modules() if not isinstance(m, gpytorch.Module | Loadings))
         return any(p.requires_grad for module in plain for p in module.parameters(recurse=False))
+
+    @property
+    def cost(self) -> float:
+        """The operations of one step."""
+        values = len(self.problem.data) * self.problem.data.d
+        return 1e3 * values**2 if values <= FEW else self.solver.cost(self.problem)
+
+    @property
+    def overlap(self) -> Array:
+        """For each output, the number of points at which another is observed too."""
+        data = self.problem.data
+        if (seen := data.layout.observed) is None or data.layout.directions != "none":
+            return np.full(data.d, self.rows)
+        if data.layout.cells is None and data.layout.points is not None:
+            seen = sum_rows(seen.float(), data.layout.points, len(data.layout.distinct)) > 0
+        return host((seen & (seen.sum(1, keepdim=True) > 1)).sum(0))
 
     def block_of(self, raw: Tensor) -> Any:
         return next(block for block in self.blocks if block.raw is raw)
@@ -89,7 +119,7 @@ class Candidate:
     def _block(self, module: nn.Module, name: str, raw: Tensor, is_noise: bool) -> Block:
         own = isinstance(module, gpytorch.Module) and not module._priors
         width = None if not own else 1.2 if "lengthscale" in name else 2.0
-        if isinstance(module, VaryingNoise) and raw is module.raw_levels:
+        if isinstance(module, Loadings | Bump) or raw is getattr(module, "raw_levels", None):
             return Standard(raw)
         if isinstance(module, Covariance):
             expected = host(module(raw.dtype)).diagonal().real.clip(1e-300) if own else None
@@ -115,8 +145,17 @@ class Candidate:
     def centre(self) -> None:
         """Takes the modules' values as the origin of every block's coordinates."""
         covariances = [block for block in self.blocks if isinstance(block, LearnedCovariance)]
+        overlap = (
+            self.overlap
+        )  # an output that is seldom seen beside others may seem to follow them
         for block in covariances:
             block.rows = self.rows
+            if block.module.d == len(overlap) > 1:
+                block.caution = (
+                    K.get("ca", 4)
+                    * (2 * len(overlap) / overlap.clip(1)).clip(max=1)
+                    * (overlap < self.rows / 2)
+                )
             block.others = [c.module for c in covariances if c.is_noise != block.is_noise]
         for each in self.blocks:
             each.centre()

@@ -5,7 +5,8 @@ where a similar one ended.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -18,13 +19,20 @@ from .._utils.arrays import spread
 from ..kernels import Bump, Covariance, OperatorKernel, Season, Separable, Trend
 from ..kernels.categorical import with_categories
 from ..kernels.periodogram import periods
+from ..kernels.scalar import scalar_gram
+from ..linalg.matrices import mm
 from ..solvers import StateSpace
 from .candidate import Candidate
-from .noise import VARYING, residuals_of
+from .noise import VARYING
+from .residuals import Residuals
 from .search import SEARCH_FLOPS, Comparison, Fitted
+from .subsets import DENSE_FLOPS
 
 LONG = 1000
 """A series of more points is fitted with kernels that have a state space."""
+
+WIDE = 45
+"""Of more columns, the lengthscales are learned for only one kernel at a time."""
 
 ROUGH, FIRST, SMOOTH, RBF = "Matérn-1/2", "Matérn-3/2", "Matérn-5/2", "RBF"
 TIED = ", one lengthscale"
@@ -33,6 +41,7 @@ _NU = {ROUGH: 0.5, FIRST: 1.5, SMOOTH: 2.5, RBF: None}
 _LENGTH = {ROUGH: 2.0, FIRST: 1.0, SMOOTH: 0.7, RBF: 0.45}  # at which they look alike
 _NEARLY = 8.0  # nats below the best, within which a rough guess is worth a fit
 _BUMPS = 3
+_CHEAP = 1e9  # operations a step, up to which bumps are sought
 
 
 class Columns(NamedTuple):
@@ -85,6 +94,14 @@ class Menu:
     def attempt(self, name: str, candidate: Candidate) -> Fitted:
         varies = hasattr(candidate.parts.noise, "raw_levels")
         return self.found.attempt(name + VARYING * varies, candidate)
+
+    def affordable(self, name: str, candidate: Candidate) -> Fitted | None:
+        """`attempt`, unless a step would cost too much."""
+        self.training.use(candidate, self.found.rows)
+        with suppress(MemoryError):
+            if candidate.cost <= DENSE_FLOPS:
+                return self.attempt(name, candidate)
+        return None
 
     def single(self, smoothness: str, tied: bool) -> Fitted | None:
         """The better fit of that one kernel, under either noise."""
@@ -155,7 +172,7 @@ class Menu:
 
     def sums(self) -> None:
         """The roughest kernel plus a smooth one."""
-        if self.points < 15 * min(self.p + 1, 8):
+        if self.points < 15 * min(self.p + 1, 8) or self.p > WIDE:
             return
         smoothness, tied, _ = self.best_single((SMOOTH, RBF))
         like, _, best = self.best_single()
@@ -191,7 +208,7 @@ class Menu:
             self._trended(on, spread(times[:, None]))
 
     def _seasonal(self, lengths: list[float], on: dict, width: Tensor, last: bool) -> None:
-        def attempt(trend: str, season: str, like: Fitted | None) -> Fitted:
+        def attempt(trend: str, season: str, like: Fitted | None) -> Fitted | None:
             parts = [self.scaled(Trend(**on), 0.5, "trend")]
             if "curved" in trend:
                 parts[0] = Trend(**on) + self.scaled(self.base(SMOOTH, 4 * width, **on), 1.0)
@@ -212,17 +229,17 @@ class Menu:
                 _continue(candidate, like.candidate)
             count = f"{len(lengths)} " * (len(lengths) > 1)
             name = f"{trend} + {count}{season}{'s' * bool(count)} + rest"
-            return self.attempt(name, candidate)
+            return self.affordable(name, candidate)
 
-        best = plain = attempt("trend", "season", None)
-        if last or plain is self.found.leader:
-            curved = attempt("curved trend", "season", plain)
-            trend = "curved trend" if curved.score > plain.score else "trend"
-            best = curved if curved.score > plain.score else plain
-            if best.score > self.found.leader.score - 3 * _NEARLY:
-                drifting = attempt(trend, "drifting season", best)
-                if drifting.score > best.score:
-                    attempt(trend, "growing drifting season", drifting)
+        best, trend = attempt("trend", "season", None), "trend"
+        if best is None or not (last or best is self.found.leader):
+            return
+        if (curved := attempt("curved trend", "season", best)) and curved.score > best.score:
+            best, trend = curved, "curved trend"
+        if best.score > self.found.leader.score - 3 * _NEARLY:
+            drifting = attempt(trend, "drifting season", best)
+            if drifting and drifting.score > best.score:
+                attempt(trend, "growing drifting season", drifting)
 
     def _trended(self, on: dict, width: Tensor) -> None:
         """A straight line plus the best single kernel, where the line explains much."""
@@ -239,27 +256,56 @@ class Menu:
 
     def bumps(self) -> None:
         """Short terms that act near the places where the errors are large, while each gains."""
-        if self.p > 3 or any(self.columns.categorical) or any("bump" in n for n in self.found):
+        if self.p > 3 or any(self.columns.categorical) or self.found.leader.candidate.cost > _CHEAP:
             return
-        places, last = [], None
+        steady = [fitted for name, fitted in self.found.items() if VARYING not in name]
+        last, places = max(steady, key=lambda fitted: fitted.score), []
         short = stationary(self.best_single()[2].parts.kernel)[0].lengthscale.detach()
-        while len(places) < _BUMPS and (place := residuals_of(self.found).trouble()) is not None:
+        training = replace(self.training, variation=None)
+        while len(places) < _BUMPS and (place := self._trouble(last)):
             places.append(place)
             terms = [
-                self.scaled(Bump(*at) * self.base(FIRST, short.minimum(at[1])), 1.0, "bump")
+                self.scaled(Bump(*at[:2]) * self.base(FIRST, short.minimum(at[1])), at[2], "bump")
                 for at in places
             ]
-            variation, self.training.variation = self.training.variation, None
-            candidate = self.training.begin(self.term(reduce(add, terms, self.base(SMOOTH))))
-            self.training.variation = variation
-            if last is not None:
+            candidate = training.begin(self.term(reduce(add, terms, self.base(SMOOTH))), scan=False)
+            candidate.start_as(last.candidate)
+            if places[1:]:
                 _continue(candidate, last.candidate)
-            last = self.attempt(
-                f"{SMOOTH} + {len(places)} bump{'s' * (len(places) > 1)}", candidate
-            )
-            if last is not self.found.leader:
+            name = f"{SMOOTH} + {len(places)} bump{'s' * (len(places) > 1)}"
+            fitted = self.attempt(name, candidate)
+            if _is_spike(candidate, terms[-1]):
+                del self.found[name]
                 return
-            self.training.variation = None
+            if fitted is self.found.leader:
+                self.training.variation = None
+            if fitted.score < last.score + 1:
+                return
+            last = fitted
+
+    @torch.no_grad()
+    def _trouble(self, fitted: Fitted) -> tuple[Tensor, Tensor, float] | None:
+        """A peak shortens the lengthscale until no error shows it, so the errors are those of a
+        longer one."""
+        raw = stationary(fitted.parts.kernel)[0].raw_lengthscale
+        before, background = raw.clone(), stationary(fitted.parts.kernel)[0]
+        background.lengthscale = 3 * background.lengthscale
+        place = Residuals.of(fitted.candidate).trouble()
+        raw.copy_(before)
+        return place
+
+
+@torch.no_grad()
+def _is_spike(candidate: Candidate, term: Kernel) -> bool:
+    """Whether that scalar term explains under three points, which is an outlier's doing."""
+    x, weights = candidate.problem.x, candidate.solver.condition(candidate.problem).weights[..., 0]
+    near = scalar_gram(term, x[:, None], x[:, None]).flatten().topk(min(200, len(x))).indices
+    values = mm(scalar_gram(term, x[near], x[near]), weights[near])
+    sizes = (
+        mm(values, candidate.parts.kernel.coupling.matrix.T) / candidate.variances.sqrt()
+    ).norm(dim=1)
+    first, _, third = sizes.topk(3).values
+    return bool(third < 0.1 * first)
 
 
 def stationary(kernel: OperatorKernel) -> list[Any]:

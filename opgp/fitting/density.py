@@ -16,9 +16,9 @@ from ..linalg.system import System
 from ..solvers import Automatic
 from .blocks import Array, host
 from .candidate import Candidate
-from .subsets import affordable_rows
+from .subsets import DENSE_FLOPS, affordable_rows
 
-_FLOPS = 1e9  # of a step on the rows by which the curvature is judged
+_FLOPS = 1e9  # of a step on the rows by which the curvature of a costlier problem is judged
 
 
 def information_of(columns: Tensor, inverse: Inverse, is_complex: bool) -> Array:
@@ -36,7 +36,7 @@ class Density:
     """It is evaluated where the blocks of the parameters were last moved to.
 
     Attributes:
-        follows: whether `derivatives` gives the information, which is then known at each step.
+        follows: whether the information is so cheap that it is found anew at each step.
         freedom: about how many degrees of freedom the signal took up, when that was last found.
     """
 
@@ -59,10 +59,10 @@ class Density:
             self._value = self.candidate.log_prob()
         return self._value.item()
 
-    def derivatives(self) -> tuple[Array, Array | None]:
-        """The gradient of the last value, and perhaps the information."""
+    def gradient(self) -> Array:
+        """Of the last value."""
         assert self._value is not None
-        return self.gradient_of(self._value), None
+        return self.gradient_of(self._value)
 
     def forget(self) -> None:
         """Frees what the last value holds."""
@@ -79,20 +79,22 @@ class Density:
 
     @torch.no_grad()
     def information(
-        self, move: Callable[[Array], None], groups: Array, guess: bool
+        self, places: list[slice], move: Callable[[Array], None]
     ) -> tuple[Array, Array]:
-        """By finite differences at the origin, on as many rows as are cheap to solve exactly.
+        """At the last value. Here by finite differences, on as many rows as are cheap to solve.
 
         Args:
-            move: moves the blocks to some coordinates.
-            groups: for each coordinate a number from 1; those that share one move together.
-            guess: whether to guess at each single coordinate too.
+            places: for each block, its groups of coordinates.
+            move: moves the blocks from there by so much in each group.
 
         Returns:
-            The information between the groups, and that guess or zeros.
+            The information between the groups, and a guess at that of each single coordinate.
         """
+        guess, count = not all(block.whole for block in self.blocks), places[-1].stop
         problem, solver = self.candidate.problem, Automatic()
-        if (rows := affordable_rows(problem, self.candidate.solver, _FLOPS)) is not None:
+        cheap = self.candidate.solver.exact and self.candidate.cost <= DENSE_FLOPS
+        rows = None if cheap else affordable_rows(problem, self.candidate.solver, _FLOPS)
+        if rows is not None:
             problem = replace(problem, data=problem.data.take(rows))
         weight = len(self.candidate.problem.data) / len(problem.data)
         self.write()
@@ -100,23 +102,23 @@ class Density:
             system = solver.system(problem)
         residual, inverse = problem.residual(system), Inverse.of(system)
         solution = inverse.factorization.solve(residual)
-        diagonal, self.freedom = np.zeros(len(groups)), freedom_of(system, solution)
+        self.freedom, pulls = freedom_of(system, solution), len(self.blocks) * [None]
         if guess:
             with torch.enable_grad():
                 pull = self.gradient_of((solution.conj() * system.matmul(solution)).real.sum())
-            pulls = np.split(pull, np.cumsum([len(block.reach) for block in self.blocks])[:-1])
-            guesses = (
-                b.information(p, self.freedom) for b, p in zip(self.blocks, pulls, strict=True)
-            )
-            diagonal = np.concatenate(list(guesses))
-
+            pulls = np.split(pull, np.cumsum([block.count for block in self.blocks])[:-1])
         step, columns = torch.finfo(problem.dtype).eps ** 0.3, []
-        for group in range(groups.max() + 1, -1, -1):  # the first and the last are the origin
-            move(step * (groups == group) * (group > 0))
+        for change in step * np.eye(count + 1, count):  # the last is no change
+            move(change)
             self.write()
-            if group:
-                moved = solver.system(problem)
-                columns.append(moved.matmul(solution) - 2**0.5 * problem.residual(moved))
-        changes = (torch.cat(columns[::-1], -1)[..., :-1] - columns[0]) / step
-        matrix = information_of(changes, inverse, residual.is_complex()) if columns[1:] else 0
-        return weight * matrix + np.zeros(2 * [groups.max()]), weight * diagonal
+            moved = solver.system(problem)
+            columns.append(moved.matmul(solution) - 2**0.5 * problem.residual(moved))
+        changes = (torch.cat(columns, -1) - columns[-1]) / step
+        matrix = information_of(changes, inverse, residual.is_complex())[:count, :count]
+        return weight * matrix, weight * self._guesses(pulls)
+
+    def _guesses(self, pulls: list[Array]) -> Array:
+        """From the gradients of α* C α in the blocks that are not `whole`."""
+        pairs = zip(self.blocks, pulls, strict=True)
+        each = [np.zeros(b.count) if b.whole else b.information(p, self.freedom) for b, p in pairs]
+        return np.concatenate(each)

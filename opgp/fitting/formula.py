@@ -1,5 +1,6 @@
 """The log density of a lowered kernel, with derivatives in closed form and no call of a module."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -22,8 +23,7 @@ from .blocks import Array, Free, LearnedCovariance, Positive, host
 from .candidate import Candidate
 from .density import Density, freedom_of, information_of
 
-_NUMBERS = 2**24  # at most, in the columns from which the information is found at each step
-_COORDINATES = 512
+_CALLS = 5e7  # operations that take as long as the calls of a step
 
 
 class _NoFormula(Exception):
@@ -62,8 +62,10 @@ class Formula(Density):
         self.like, self.size = problem.x, ends[-1]
         with torch.enable_grad():
             self._lower(problem)
-        values = len(problem.data) * problem.data.d
-        self.follows = self.size <= min(_COORDINATES, _NUMBERS / values)
+        n, d = len(problem.x), problem.data.d
+        count = sum(block.count if block.whole else 1 for block in self.blocks)
+        work = n * d * count * (4 * n + 2 * count + 200)
+        self.follows = all(b.whole for b in self.blocks) and work < _CALLS + 2 * candidate.cost
 
     def _lower(self, problem: Problem) -> None:
         """Whatever still needs a gradient once the sources are replaced has no formula."""
@@ -117,7 +119,6 @@ class Formula(Density):
         self.slopes: list[list[Slope]] = []
         for term in self.terms:
             kernel, slopes = term.scalar.differentiated(values)
-            slopes = [s.tied() if self.positives[s.source].tied else s for s in slopes]
             block = self.covariances.get(id(term.source))
             terms.append(
                 SeparableTerm(kernel, self._tensor(block.value) if block else term.coupling)
@@ -150,7 +151,7 @@ class Formula(Density):
         return gaussian_density(total, self.inverse.system.size, residual.is_complex())
 
     @torch.inference_mode()
-    def derivatives(self) -> tuple[Array, Array | None]:
+    def gradient(self) -> Array:
         factorization, gradient = self.inverse.factorization, np.zeros(self.size)
         *of_terms, of_noise = factorization.density_gradient(
             self.rhs, self.solution, self.like.new_ones(1), 1.0
@@ -159,6 +160,7 @@ class Formula(Density):
             for slope in slopes:
                 positive = self.positives[slope.source]
                 pull = host(slope.pull(of_terms[2 * i]))
+                pull = pull.sum() if positive.count == 1 else pull
                 gradient[self.spans[id(positive)]] += positive.share * pull
             if block := self.covariances.get(id(term.source)):
                 gradient[self.spans[id(block)]] += block.from_value(host(of_terms[2 * i + 1]))
@@ -172,40 +174,53 @@ class Formula(Density):
             pull = self.solution.flatten().conj() @ self.shifts.flatten(0, 1)
             gradient[self.spans[id(self.mean)]] = -2 * host(pull).real
         gradient *= -1 if self.rhs.is_complex() else -0.5
-        return gradient, self._information() if self.follows else None
+        return gradient
 
-    def _information(self) -> Array:
+    @torch.inference_mode()
+    def information(
+        self, places: list[slice], move: Callable[[Array], None]
+    ) -> tuple[Array, Array]:
         system, solution = self.inverse.system, self.solution
         spread, self.freedom = system.spread(solution)[..., 0], freedom_of(system, solution)
-        columns, shares = solution.new_zeros(*system.grid, self.size), np.ones(self.size)
+        place = {id(block): span for block, span in zip(self.blocks, places, strict=True)}
+        columns, shares = (
+            solution.new_zeros(*system.grid, places[-1].stop),
+            np.ones(places[-1].stop),
+        )
+        pulls = {id(block): np.zeros(block.count) for block in self.blocks if not block.whole}
 
-        def mixed(block: LearnedCovariance, values: Tensor) -> Tensor:
-            tangents = block.tangents().swapaxes(0, 1).reshape(values.shape[1], -1)
-            return mm(values, self._tensor(tangents)).view(*values.shape, -1)
+        def mixed(block: LearnedCovariance, left: Tensor, right: Tensor) -> Tensor:
+            """Each tangent of the matrix times the rows of `right`, which is K `left`."""
+            if not block.whole:
+                pulls[id(block)] += block.from_value(host(mm(left.T, right.conj())))
+            tangents = block.tangents() if block.whole else 2 * block.value[..., None]
+            flat = self._tensor(tangents.swapaxes(0, 1).reshape(right.shape[1], -1))
+            return mm(right, flat).view(*right.shape, -1)
 
         for term, own, slopes in zip(self.terms, system.separable_terms, self.slopes, strict=True):
             coupled = mm(spread, own.coupling.T)
             for slope in slopes:
                 positive = self.positives[slope.source]
-                shares[self.spans[id(positive)]] = positive.share
-                columns[..., self.spans[id(positive)]].add_(slope.push(coupled))
+                if positive.whole:
+                    shares[place[id(positive)]] = positive.share
+                slope = slope if positive.whole and positive.count > 1 else slope.tied()
+                columns[..., place[id(positive)]].add_(slope.push(coupled))
             if block := self.covariances.get(id(term.source)):
-                columns[..., self.spans[id(block)]].add_(mixed(block, mm(own.kernel, spread)))
+                columns[..., place[id(block)]].add_(mixed(block, spread, mm(own.kernel, spread)))
         columns = system.observe(columns)
-        scales = self.scales if self.levels else 1
         for block in self.noises:
-            part = mixed(block, scales * solution[..., 0])
+            scaled = self.scales * solution[..., 0] if self.levels else solution[..., 0]
+            part = mixed(block, scaled, scaled)
             part = self.scales[..., None] * part if self.levels else part
-            columns[..., self.spans[id(block)]].add_(system.mask(part))
-        if self.levels:  # an output's level scales its row and its column of the noise
-            each = (
-                self.learned * solution.mT + mm(self.learned, solution)[..., 0].diag_embed()
-            ) / 2
-            each = each.sum_to_size(*system.shape, self.scales.shape[1])[:, :, None]
+            columns[..., place[id(block)]].add_(system.mask(part))
+        if self.levels and self.levels.whole:  # a level scales a row and a column of the noise
+            each = self.learned * solution.mT + mm(self.learned, solution)[..., 0].diag_embed()
+            each = each.sum_to_size(*system.shape, self.scales.shape[1])[:, :, None] / 2
             part = (each * self.features[:, None, :, None]).flatten(2)
-            columns[..., self.spans[id(self.levels)]].add_(system.mask(part))
-        if self.mean is not None:
-            columns[..., self.spans[id(self.mean)]].add_(self.shifts, alpha=2**0.5)
-        return information_of(columns, self.inverse, self.rhs.is_complex()) * np.outer(
-            shares, shares
+            columns[..., place[id(self.levels)]].add_(system.mask(part))
+        if self.mean is not None and self.mean.whole:
+            columns[..., place[id(self.mean)]].add_(self.shifts, alpha=2**0.5)
+        matrix = information_of(columns, self.inverse, self.rhs.is_complex())
+        return matrix * np.outer(shares, shares), self._guesses(
+            [pulls.get(id(b)) for b in self.blocks]
         )

@@ -88,7 +88,7 @@ def learn(
         if kernel is None:
             (menu := Menu(found, columns)).first()
             vary(found)
-            if adapts and menu.free:
+            if menu.free:
                 menu.bumps()
         else:
             only(independent_copy(kernel) if adapts else kernel, found)
@@ -125,7 +125,6 @@ def _structures(menu: Menu) -> None:
     if menu.free:
         menu.simple()
         menu.seasons()
-        menu.bumps()
     differing_outputs(menu)
 
 

@@ -19,19 +19,21 @@ from .training import Training, Variation
 VARYING = ", varying noise"
 
 _ROUNDS = 6
+_DOUBTED_FLOPS = 2e8  # of a step, up to which the choice of noise is worth many fits
 _MARGIN = 2.0  # nats by which setting values aside must win
 
 Step = Callable[[Comparison], None]
 
 
-def residuals_of(found: Comparison, whole: Observations | None = None) -> Residuals:
-    """Of the best candidate, on all rows."""
-    leader = found.leader
-    if whole is not None or leader.residuals is None:
-        found.training.use(leader.candidate, None)
-        leader.residuals = Residuals.of(leader.candidate, whole)
-        found.training.use(leader.candidate, found.rows)
-    return leader.residuals
+def residuals_of(found: Comparison, fitted: Fitted, whole: Observations | None = None) -> Residuals:
+    """On all rows, and on the values of `whole` that were left out."""
+    if whole is None and fitted.residuals is not None:
+        return fitted.residuals
+    found.training.use(fitted.candidate, None)
+    residuals = Residuals.of(fitted.candidate, whole)
+    found.training.use(fitted.candidate, found.rows)
+    fitted.residuals = residuals if whole is None else fitted.residuals
+    return residuals
 
 
 def with_noise(training: Training, fitted: Fitted, variation: Variation | None) -> Candidate:
@@ -48,8 +50,10 @@ def vary_noise(found: Comparison, skipped: list[bool]) -> None:
     name, leader, training = found.best, found.leader, found.training
     if isinstance(leader.parts.noise, VaryingNoise):
         other, variation = name.replace(VARYING, ""), None
+        if leader.candidate.cost > _DOUBTED_FLOPS:
+            return
     elif type(leader.parts.noise) is Covariance and name + VARYING not in found:
-        other, variation = name + VARYING, residuals_of(found).variation(skipped)
+        other, variation = name + VARYING, residuals_of(found, leader).variation(skipped)
         if variation is None:
             return
     else:
@@ -80,13 +84,15 @@ def screen(
         data = found.training.data
         if data.directions is not None and not picks_outputs(data.directions):
             return found, mask
-        residuals, whole = residuals_of(found, whole), whole or data
+        residuals, whole = residuals_of(found, found.leader, whole), whole or data
         suspects = residuals.suspects(mask)
         if not tried and not suspects.any():
             return found, mask
         tried.append((_score(found) - _cost(residuals, mask), found, mask))
-        found.leader.residuals = None if mask.any() else residuals
-        if any(torch.equal(suspects, earlier) for _, _, earlier in tried):
+        # An error that dwarfs the others hides them, so that round does not count.
+        hiding = residuals.scores[suspects & ~mask].square().sum() > 0.5 * len(data)
+        costly = len(tried) > 1 and not hiding and found.leader.candidate.cost > _DOUBTED_FLOPS
+        if costly or any(torch.equal(suspects, earlier) for _, _, earlier in tried):
             break
         mask = suspects
     return max(tried, key=lambda each: each[0])[1:]

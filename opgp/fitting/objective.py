@@ -10,7 +10,8 @@ from .blocks import Array
 from .candidate import Candidate
 from .formula import density_of
 
-_MEASURED = 160  # coordinates, at most, whose information is found by finite differences
+_WHOLE = 45  # coordinates of a block, at most, that are each a group
+_GROUPS = 250
 _FLOOR = 0.02  # of the curvature, for what neither the data nor a prior constrain
 
 
@@ -35,28 +36,34 @@ class Objective:
 
     def __init__(self, candidate: Candidate) -> None:
         self.candidate, self.blocks = candidate, candidate.blocks
-        self.density = density_of(candidate)
         sizes = [block.count for block in self.blocks]
         ends = np.cumsum([0, *sizes]).tolist()
         self.spans = [slice(*ends[i : i + 2]) for i in range(len(sizes))]
-        most = max(sizes, default=0)
-        while not self.density.follows and sum(s for s in sizes if s <= most) > _MEASURED:
+        most = _WHOLE
+        while sum(size for size in sizes if size <= most) > _GROUPS:
             most = max((size for size in sizes if size < most), default=0)
-        self.whole = [size <= most for size in sizes]
-        self.many = np.repeat([not whole for whole in self.whole], sizes)
+        for block in self.blocks:
+            block.whole = block.count <= most
+        self.many = np.repeat([not block.whole for block in self.blocks], sizes)
+        self.density = density_of(candidate)
 
     def centre(self) -> Array:
         """Moves the origin to the modules' values, and returns it."""
         self.candidate.centre()
         self.reach = np.concatenate([block.reach for block in self.blocks])
         self.groups, self.places, count = np.zeros(len(self.reach), int), [], 0
-        for block, span, whole in zip(self.blocks, self.spans, self.whole, strict=True):
-            own = np.arange(1, block.count + 1) if whole else block.common.astype(int)
+        for block, span in zip(self.blocks, self.spans, strict=True):
+            own = np.arange(1, block.count + 1) if block.whole else block.common.astype(int)
             self.groups[span] = own + count * (own > 0)
             self.places.append(slice(count, count := count + own.max()))
         self.of_priors: Array | None = None
         self.information: tuple[Array, Array] | None = None
         return np.zeros(len(self.reach))
+
+    def spread(self, values: Array) -> Array:
+        """From the groups to their coordinates."""
+        zero = np.zeros((*values.shape[:-1], 1))
+        return np.concatenate([zero, values], -1)[..., self.groups]
 
     def move(self, u: Array) -> None:
         for block, span in zip(self.blocks, self.spans, strict=True):
@@ -67,8 +74,7 @@ class Objective:
         if self.of_priors is None:
             self.of_priors = self._curvature_of_priors()
         self.move(u)
-        if self.information is None and not self.density.follows:
-            self.information = self.density.information(self.move, self.groups, not all(self.whole))
+        self.u = u
         self.evidence = self.density.value(tracked=tracked)
         self.penalties = [block.penalty() for block in self.blocks]
         value = sum(penalty.value for penalty in self.penalties if penalty) - self.evidence
@@ -81,9 +87,7 @@ class Objective:
 
     def gradient(self) -> Array:
         """At the last `value`."""
-        gradient, information = self.density.derivatives()
-        if information is not None:
-            self.information = information, np.zeros(len(gradient))
+        gradient = self.density.gradient()
         if self.candidate.priors:
             gradient += self.density.gradient_of(self.log_prior)
         for penalty, span in zip(self.penalties, self.spans, strict=True):
@@ -107,12 +111,16 @@ class Objective:
         return vectors * values.clip(0) @ vectors.T
 
     def curvature(self) -> Curvature:
-        """At the last `gradient`."""
-        assert self.information is not None and self.of_priors is not None
+        """At the last `value`, or at the first since `centre` if the density does not follow."""
+        assert self.of_priors is not None
+        if self.information is None or self.density.follows:
+            self.information = self.density.information(
+                self.places, lambda change: self.move(self.u + self.spread(change))
+            )
         matrix, diagonal = self.of_priors.copy(), np.zeros(len(self.groups))
         for i, penalty in enumerate(self.penalties):
             if penalty:
-                own = self.blocks[i].joint_curvature(penalty.curvature, self.whole[i])
+                own = self.blocks[i].joint_curvature(penalty.curvature)
                 matrix[self.places[i], self.places[i]] += own
                 diagonal[self.spans[i]] = penalty.curvature
         return Curvature(*self.information, matrix, diagonal)
@@ -138,7 +146,7 @@ class Objective:
         matrix.flat[:: len(matrix) + 1] += np.bincount(self.groups, damping * ~self.many)[1:] + 1e-3
         scale = matrix.diagonal() ** -0.5
         inverse = np.linalg.inv(matrix * scale * scale[:, None]) * scale * scale[:, None]
-        if all(self.whole):
+        if not self.many.any():
             return inverse.dot
         inverse, each = np.pad(inverse, (1, 0)), self.many / (diagonal + damping)
         return lambda v: (inverse @ np.bincount(self.groups, v))[self.groups] + each * v

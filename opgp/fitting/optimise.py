@@ -35,17 +35,20 @@ class Outcome(NamedTuple):
         return self._replace(steps=earlier.steps + self.steps)
 
 
-def optimise(objective: Objective, max_steps: int, on_step: Callable[[], object]) -> Outcome:
+def optimise(
+    objective: Objective, max_steps: int, on_step: Callable[[], object], rival: float = -np.inf
+) -> Outcome:
     """Searches in rounds, each in coordinates about the point where the last one ended.
 
     It has converged when neither the last steps nor the next gain the parameters' `tolerance`.
+    It gives up once it is clear that the log posterior will stay far below `rival`.
     """
     if not objective.blocks:
         with torch.no_grad():
             return Outcome(objective.candidate.log_prob().item(), 0, True)
-    search, length = _Search(objective, max_steps, on_step), 8
+    search, length = _Search(objective, max_steps, on_step, rival), 8
     with np.errstate(all="ignore"):
-        while not (converged := search.run(length)) and search.steps < max_steps:
+        while not (converged := search.run(length)) and search.steps < search.max_steps:
             length *= 2
     objective.density.forget()
     peak = Peak(objective, search.u, search.loss, search.curvature)
@@ -53,9 +56,11 @@ def optimise(objective: Objective, max_steps: int, on_step: Callable[[], object]
 
 
 class _Search:
-    def __init__(self, objective: Objective, max_steps: int, on_step: Callable[[], object]) -> None:
+    def __init__(
+        self, objective: Objective, max_steps: int, on_step: Callable[[], object], rival: float
+    ) -> None:
         self.objective, self.max_steps, self.on_step = objective, max_steps, on_step
-        self.tolerance, self.steps = objective.candidate.tolerance, 0
+        self.tolerance, self.steps, self.rival = objective.candidate.tolerance, 0, rival
 
     def _value(self, u: Array) -> float:
         self.steps += 1
@@ -81,6 +86,10 @@ class _Search:
             expected = -self.gradient @ direction / 2
             flat = len(losses) > _WINDOW and losses[-1 - _WINDOW] - self.loss < self.tolerance
             if converged := expected < self.tolerance * (1 if follows or flat else 0.03):
+                break
+            pace = losses[max(-len(losses), -1 - _WINDOW)] - self.loss + expected
+            if len(losses) > 2 and 3 * pace - self.loss < self.rival:
+                self.max_steps = self.steps
                 break
             before, slope = self.u, self.gradient
             if not (size := self._advance(direction)):

@@ -1,6 +1,5 @@
 """Candidates under which the outputs do not all have one kernel."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
@@ -9,19 +8,16 @@ from gpytorch.kernels import ScaleKernel
 from torch import Tensor
 
 from ..data.observations import Observations
-from ..kernels import Covariance, OwnKernels, Separable, SharedPlusOwn, Trend, Triangular
+from ..kernels import OwnKernels, Separable, SharedPlusOwn, Trend, Triangular
 from ..kernels.categorical import with_categories
 from ..kernels.means import Mean
-from ..kernels.start import assign
 from ..linalg.matrices import mm
 from ..models.moments import Moments
 from .candidate import Candidate
-from .default import FIRST, RBF, ROUGH, SMOOTH, TIED, Menu, stationary
+from .default import FIRST, RBF, ROUGH, SMOOTH, TIED, WIDE, Menu, stationary
 from .search import Comparison, Fitted
+from .subsets import DENSE_FLOPS
 from .training import Training
-
-DENSE_FLOPS = 1e10
-"""A candidate that needs a costlier solver is tried if a step costs at most this."""
 
 _OUTPUTS = 24  # at most, that are fitted one by one
 _ALONE_FLOPS = 4e9  # of a step on each output, in all
@@ -31,7 +27,7 @@ _SMALL = 500  # values, on which any candidate is cheap
 
 def differing_outputs(menu: Menu) -> None:
     """Each output alone; each after the earlier ones; and a shared term with a second one."""
-    if menu.d == 1 or not menu.free:
+    if menu.d == 1 or menu.p > WIDE or not menu.free:
         return
     smoothness, tied, joint = menu.best_single()
     _two_terms(menu, smoothness, tied, joint)
@@ -63,38 +59,36 @@ def _two_terms(menu: Menu, smoothness: str, tied: bool, joint: Fitted) -> None:
     values, d, found = int(menu.data.observed.sum()), menu.d, menu.found
     if values < 20 * d:
         return
-    own = smoothness if smoothness in (SMOOTH, RBF) else SMOOTH
-    kernels = (menu.coded(menu.base(name)) for name in (smoothness, own))
-    kernel = SharedPlusOwn(*kernels, d, complex=menu.training.complex).to(menu.data.x)
-    candidate = menu.training.begin(kernel, scan=False, tied=tied)
-    candidate.start_as(joint.candidate)
-    with torch.no_grad():
-        matrix, lengths = joint.parts.kernel.coupling.matrix, _lengths(joint)
-        for term, stretch, share in zip(kernel.kernels, (1, 1), (0.9, 0.1), strict=True):
-            stationary(term)[0].lengthscale = stretch * lengths
-            term.coupling.approximate(share * matrix)
-    _attempt(menu, f"shared {smoothness} + own {own}" + TIED * tied, candidate)
+    name = next((name for name in found if name.startswith(f"{ROUGH} + ")), "")
+    names = [smoothness, smoothness if smoothness in (SMOOTH, RBF) else SMOOTH]
+    like, shares = joint, [0.9, 0.1]
+    if gained := bool(name) and found[name].outcome.evidence > joint.outcome.evidence + 1:
+        like, names = found[name], name.partition(",")[0].split(" + ")
+        shares = [like.parts.kernel.base_kernel.kernels[0].outputscale.item(), 1.0]
 
-    name = next((name for name in found if name.startswith(f"{ROUGH} + ")), None)
-    if (
-        name is None
-        or found[name].outcome.evidence < joint.outcome.evidence + 1
-        or values < 5 * d**2
-    ):
-        return
-    summed = found[name].parts.kernel
-    first, second = (menu.term(copy.deepcopy(part)) for part in stationary(summed))
-    candidate = menu.training.begin(first + second, scan=False)
-    candidate.start_as(found[name].candidate)
-    size = next(part for part in summed.modules() if isinstance(part, ScaleKernel)).outputscale
-    for term, share in (first, size), (second, 1):
-        term.coupling.approximate(share * summed.coupling.matrix)
-        _inherit(candidate, term, found[name].candidate, summed, 0 if term is first else 1)
-    _attempt(menu, name.partition(",")[0] + ", a coupling each", candidate)
+    @torch.no_grad()
+    def attempt(name: str, kernel: Any) -> None:
+        candidate = menu.training.begin(kernel.to(menu.data.x), scan=False)
+        candidate.start_as(like.candidate)
+        matrix = like.parts.kernel.coupling.matrix
+        # Couplings in proportion would commute, and a step would seem cheaper than the next ones.
+        matrices = matrix, 0.9 * matrix + 0.1 * matrix.diag().diag()
+        for i, term in enumerate(kernel.kernels):
+            stationary(term)[0].lengthscale = stationary(like.parts.kernel)[i * gained].lengthscale
+            term.coupling.approximate(shares[i] * matrices[i])
+            _inherit(candidate, term, like.candidate, like.parts.kernel, i * gained)
+        menu.affordable(name + TIED * tied, candidate)
 
-
-def _lengths(fitted: Fitted) -> Tensor:
-    return stationary(fitted.parts.kernel)[0].lengthscale.detach()
+    before = found.leader
+    kernels = (menu.coded(menu.base(name)) for name in names)
+    attempt(
+        "shared {} + own {}".format(*names),
+        SharedPlusOwn(*kernels, d, complex=menu.training.complex),
+    )
+    costly = found.leader is not before and found.leader.candidate.cost > DENSE_FLOPS / 5
+    if gained and values >= 5 * d**2 and not costly:
+        first, second = (menu.term(menu.base(name)) for name in names)
+        attempt("{} + {}, a coupling each".format(*names), first + second)
 
 
 def _inherit(candidate: Candidate, part: Any, old: Candidate, source: Any, place: int = 0) -> None:
@@ -102,15 +96,6 @@ def _inherit(candidate: Candidate, part: Any, old: Candidate, source: Any, place
     new = candidate.block_of(stationary(part)[0].raw_lengthscale)
     earlier = old.block_of(stationary(source)[place].raw_lengthscale)
     new.expected, new.tied = earlier.expected, earlier.tied
-
-
-def _attempt(menu: Menu, name: str, candidate: Candidate) -> None:
-    menu.training.use(candidate, menu.found.rows)
-    try:
-        if menu.training.cost(candidate) <= DENSE_FLOPS:
-            menu.attempt(name, candidate)
-    except MemoryError:
-        return
 
 
 class _Table:
@@ -228,11 +213,9 @@ class _Table:
         if self.learned:
             shifts = self.units * mm(loadings, (constants / self.units)[:, None])[:, 0]
             candidate.parts.mean.raw_constant.copy_((self.centre + shifts)[:, None])
-        if isinstance(noise := candidate.parts.noise, Covariance):
-            noise.approximate(variances.diag())
-        elif noise is not None:
-            assign(noise, "raw_variances", variances / self.units**2)
-        _attempt(menu, name, candidate)
+        if (noise := candidate.parts.noise) is not None:
+            getattr(noise, "own", noise).approximate(variances.diag())
+        menu.affordable(name, candidate)
 
 
 class _Scalar(Menu):

@@ -1,6 +1,8 @@
 """Cheap evidence, from a model's leave-one-out errors, of what it misses."""
 
 import math
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import torch
@@ -13,8 +15,9 @@ from ..linalg.matrices import identity, squared_modulus
 from .candidate import Candidate
 from .training import Variation
 
-_FAR = 5.0  # typical errors, beyond which a value is a suspect
-_GROSS = 0.15  # of an output's spread, below which an error is never gross
+_GROSS = (8.0, 0.5), (20.0, 0.15)
+"""An error is gross beyond so many typical errors, and so much of its output's spread."""
+
 _MOST = 0.15  # of an output's values may be suspects
 _LEAST = 15  # values, below which an output has none
 _NEAR = 5  # points that must agree on a peak or a jump
@@ -58,7 +61,7 @@ class Residuals(NamedTuple):
         )
         counts = outputs[self.data.observed].bincount(minlength=self.data.d)
         scores = (self.scores / (1.48 * typical).clamp_min(0.1)).nan_to_num()
-        far = (scores > _FAR) & (self.errors > 1.48 * _GROSS * sizes)
+        far = reduce(or_, ((scores > a) & (self.errors > 1.48 * b * sizes) for a, b in _GROSS))
         far &= (sizes > 0) & (counts[outputs] >= _LEAST)
         # One outlier throws off the rest of its row, and its neighbours.
         scores = scores * (far & ~known)
@@ -73,7 +76,7 @@ class Residuals(NamedTuple):
         x, squares, (n, q) = self.data.x[used], self.scores[used].square(), self.scores[used].shape
         low, high = x.aminmax(dim=0)
         columns = ((high > low) & ~low.new_tensor(skipped, dtype=torch.bool)).nonzero()[:, 0]
-        if n < 30 or not 0 < len(columns) * n <= 1e6:
+        if n < 30 or not 0 < len(columns) * n <= 1e6 or _has_ties(self.data.values[used]):
             return None
         x, shares = x[:, columns], torch.linspace(0, 1, min(max(n // 12, 4), 12)).to(x)
         ranked = x.sort(0).values[(shares * (n - 1)).round().long()].T
@@ -84,29 +87,45 @@ class Residuals(NamedTuple):
             len(columns)
         )
         each = gains[:, 1:].clamp_min(0).sum(1) - math.log(q + 1)
-        apart = q > 1 and n * q <= _DENSE and self.data.directions is None
-        apart = apart and bool(each.max() > gains[:, 0].max() + 3)
-        best = (each if apart else gains[:, 0]).topk(min(3, len(columns)))
+        apart = q > 1 and 60 <= n <= _DENSE / q and self.data.directions is None
+        apart = apart and bool(each.max() > gains[:, 0].max() + 2 * q)
+        best = (each if apart else gains[:, 0]).topk(
+            min(1 if apart else 1 + n // 100, 3, len(columns))
+        )
         chosen = best.indices[best.values > max(1.0, n / 100)].sort().values
         if not len(chosen) or (knots[chosen].diff() <= 0).any():
             return None
         return Variation(columns[chosen].tolist(), knots[chosen], apart)
 
-    def trouble(self) -> tuple[Tensor, Tensor] | None:
-        """The centre and the width of a place where several errors are large, if there is one."""
+    def trouble(self) -> tuple[Tensor, Tensor, float] | None:
+        """Of a place where several errors are large, if there is one: the centre, the width, and
+        the largest square of a value there, in units of the outputs' variances."""
         rows = self.data.layout.rows
         x, squares = self.data.x[rows], self.scores[rows].square().nanmean(1)
         if len(x) < 4 * _NEAR:
             return None
         units, worst = spread(x), squares.topk(min(20, len(x))).indices
         nearest = torch.cdist((x[worst] - x[:1]) / units, (x - x[:1]) / units).topk(_NEAR, 1, False)
-        levels = squares[nearest.indices].median(1).values
+        levels = squares[nearest.indices].topk(2).values[:, 1]
         best = levels.argmax()
-        if not levels[best] > 12 * squares.median() or not nearest.values[best, -1] > 0:
+        chance = (20 + 4 * math.log(len(x))) * squares.median()
+        if not levels[best] > chance or not nearest.values[best, -1] > 0:
             return None
-        near = nearest.indices[best]
-        shares = squares[near] / squares[near].sum()
-        return x[near[0]] + shares @ (x[near] - x[near[0]]), 1.5 * nearest.values[best, -1] * units
+        near, y = nearest.indices[best], self.data.values[rows]
+        shares, heights = squares[near] / squares[near].sum(), squared_modulus(y - y.nanmean(0))
+        size = (heights / heights.nanmean(0))[near].nan_to_num().max().clamp_min(1).item()
+        centre = x[near[0]] + shares @ (x[near] - x[near[0]])
+        return centre, 1.5 * nearest.values[best, -1] * units, size
+
+
+def _has_ties(y: Tensor) -> bool:
+    """Whether a column often has one value. Noise that vanished there would gain without end."""
+    same = (
+        y.real == y.real.mode(0).values
+        if y.isfinite().all()
+        else y.real == y.real.nanmedian(0).values
+    )
+    return bool((same.sum(0) > 0.2 * y.isfinite().sum(0).clamp_min(10)).any())
 
 
 def _outputs(data: Observations) -> Tensor:

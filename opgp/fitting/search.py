@@ -17,11 +17,13 @@ from .averaging import average_of
 from .candidate import Candidate
 from .optimise import Outcome
 from .residuals import Residuals
-from .subsets import FEW
 from .training import Training
 
 SEARCH_FLOPS = 4e9
 """Candidates are compared on a subset if a step on all the data costs much more than this."""
+
+
+_HOPELESS = 6.0  # nats below the best candidate
 
 
 class ConvergenceWarning(UserWarning):
@@ -115,7 +117,12 @@ class Comparison(dict[str, Fitted]):
         return max(self, key=lambda name: self[name].score)
 
     def attempt(self, name: str, candidate: Candidate) -> Fitted:
-        self[name] = Fitted(candidate, self.training.run(candidate, self.rows))
+        """Trains it, for as long as it may come near the best so far."""
+        rival = -np.inf
+        if self and (peak := self.leader.outcome.peak):
+            simpler = candidate.count < self.leader.candidate.count  # it may narrow its prior less
+            rival = (self.leader.score if simpler else -peak.loss) - _HOPELESS
+        self[name] = Fitted(candidate, self.training.run(candidate, self.rows, rival))
         return self[name]
 
     @property
@@ -163,7 +170,7 @@ def only(kernel: OperatorKernel, found: Comparison) -> None:
     training = found.training
     candidate = training.begin(kernel)
     if isinstance(training.solver, Inducing):
-        found.rows = training.subset(candidate, max(training.cost(candidate) / 30, SEARCH_FLOPS))
-    elif len(training.data) > FEW and (cost := training.cost(candidate)) >= SEARCH_FLOPS:
+        found.rows = training.subset(candidate, max(candidate.cost / 30, SEARCH_FLOPS))
+    elif (cost := candidate.cost) >= SEARCH_FLOPS:
         found.rows = training.subset(candidate, cost / 30)
     found.attempt(type(kernel).__name__, candidate)

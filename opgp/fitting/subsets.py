@@ -11,6 +11,9 @@ from ..data.observations import Observations
 from ..solvers import Automatic, Solver
 from ..solvers.problem import Problem
 
+DENSE_FLOPS = 1.5e10
+"""The most that a step may cost on a candidate that is only one among others."""
+
 _EXACT_VALUES = 3000  # at most, in a subset of what is solved approximately
 FEW = 100  # points, below which nothing is gained
 

@@ -95,9 +95,16 @@ class Training:
         )
         self.use(candidate, None)
         if len(x) > FEW:
-            self.cost(candidate)  # refuses what cannot fit before any work is done
+            candidate.solver.cost(
+                candidate.problem
+            )  # refuses what cannot fit before any work is done
         if isinstance(noise, Covariance):
             noise.approximate(0.1 * moments.covariance)
+            if data.noise is not None and data.directions is None:
+                stated = data.noise.where(data.observed, torch.nan).nanmedian(0).values
+                if (stated > 0).all():
+                    stated = (10 * stated / moments.variances).clamp(1e-5, 1)
+                    candidate.block_of(noise.raw_factor).stated = host(stated)
         lengths = [b for b in candidate.blocks if any(b.raw is raw for raw in unset)]
         for block in lengths:
             if isinstance(block, Positive):
@@ -124,11 +131,6 @@ class Training:
             return False
         return True
 
-    @staticmethod
-    def cost(candidate: Candidate) -> float:
-        """The operations of one step."""
-        return candidate.solver.cost(candidate.problem)
-
     def use(self, candidate: Candidate, rows: Tensor | None) -> None:
         """Gives it those rows of the data, or all. A subset is solved exactly."""
         parts, solver = candidate.parts, as_solver(self.solver)
@@ -147,11 +149,11 @@ class Training:
         rows = affordable_rows(candidate.problem, solver := candidate.solver, flops)
         return self.data.layout.rows if rows is None and isinstance(solver, Inducing) else rows
 
-    def run(self, candidate: Candidate, rows: Tensor | None) -> Outcome:
+    def run(self, candidate: Candidate, rows: Tensor | None, rival: float = -math.inf) -> Outcome:
         """Trains on those rows. If they are few for the outputs, correlations stay at zero."""
         self.use(candidate, rows)
         with candidate.uncorrelated():
-            return optimise(Objective(candidate), self.max_steps, self.on_step)
+            return optimise(Objective(candidate), self.max_steps, self.on_step, rival)
 
     def reweigh(self, candidate: Candidate, outcome: Outcome) -> Outcome:
         """Converts known noise to the log scale at the fitted levels and trains again, until those

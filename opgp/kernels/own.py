@@ -8,14 +8,13 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor, nn
 
 from .._utils.arrays import as_indices, deviations, unpack, with_precision
-from ..linalg.matrices import identity
+from ..linalg.matrices import identity, sandwich
 from .algebra import OperatorKernel, Sum, require_scalar
 from .base import Scaling
 from .covariance import Coupling, Covariance
-from .parameters import Constrained, add_parameter
 from .scalar import lower_scalar
 from .separable import Separable
-from .start import assign, is_untouched, start_scalar
+from .start import start_scalar
 from .symbolic import Lowered, SymbolicTerm
 
 
@@ -113,30 +112,25 @@ class Loadings(nn.Module):
 
 
 class TriangularNoise(Coupling):
-    """U L diag(variances) L* U, for the `loadings` L and the units U of a `Triangular` kernel."""
+    """Each output's `own` noise, mixed by the `loadings` of a `Triangular` kernel."""
 
-    variances = Constrained()
     units: Tensor
 
     def __init__(self, loadings: Loadings) -> None:
         super().__init__(len(loadings.order))
-        self.loadings = loadings
-        add_parameter(self, "variances", self.d)
+        self.loadings, self.own = loadings, Covariance(self.d, diagonal=True)
         self.register_buffer("units", torch.ones(self.d))
 
     def forward(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.units.dtype
-        columns = self.units.to(dtype)[:, None] * self.loadings(dtype)
-        return (columns * (self.variances.to(dtype) + _FLOOR[dtype.to_real()])) @ columns.mH
+        units = self.units.to(dtype)
+        return sandwich(units[:, None] * self.loadings(dtype) / units, self.own(dtype))
 
     def start(self, covariance: Tensor) -> None:
-        """`covariance` is a tenth of the outputs'."""
-        if is_untouched(self.raw_variances):
-            self.units.copy_(deviations(10 * covariance))
-            assign(self, "raw_variances", self.units.new_tensor(0.1))
-
-
-_FLOOR = {torch.float64: 1e-9, torch.float32: 1e-4}  # as if the data were rounded
+        """`covariance` is in proportion to the outputs'."""
+        if self.own.is_untouched:
+            self.units.copy_(deviations(covariance))
+            self.own.start(covariance)
 
 
 class Triangular(OwnKernels):

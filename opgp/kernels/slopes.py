@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from ..linalg.matrices import mm
-from ..linalg.stationary import times_squares, weighted_squares
+from ..linalg.stationary import distances, times_squares, weighted_squares
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Slope:
         """That of the kernel's product with `factor`, entry by entry."""
         return replace(self, matrix=self.matrix * factor)
 
-    def tied(self) -> Self:
+    def tied(self) -> "Slope":
         """That in the common factor of all the parameter's entries."""
         return self
 
@@ -36,19 +36,17 @@ class Slope:
 @dataclass(frozen=True)
 class Stretch(Slope):
     """That in a column's lengthscale is `size` · `matrix` · the squared differences of `points`
-    there. If the lengthscale is `shared`, those add up."""
+    there."""
 
     points: Tensor
     size: float
-    shared: bool
 
-    def tied(self) -> Self:
-        return replace(self, shared=True)
+    def tied(self) -> Slope:
+        squares = distances(self.points, self.points).square_()
+        return Slope(self.source, squares.mul_(self.size) * self.matrix)
 
     def pull(self, gradient: Tensor) -> Tensor:
-        each = self.size * weighted_squares((gradient.conj() * self.matrix).real, self.points)
-        return each.sum()[None] if self.shared else each
+        return self.size * weighted_squares((gradient.conj() * self.matrix).real, self.points)
 
     def push(self, values: Tensor) -> Tensor:
-        each = times_squares(self.matrix, self.points, self.size * values)
-        return each.sum(-1, keepdim=True) if self.shared else each
+        return times_squares(self.matrix, self.points, self.size * values)

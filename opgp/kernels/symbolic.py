@@ -169,8 +169,7 @@ class Stationary(Scalar):
             return self.matrix, []
         points = self._centred / lengths
         matrix, slope = profile(points, points, self.nu)
-        size, shared = steepness(self.nu), len(lengths) < points.shape[1]
-        return matrix, [Stretch(id(self.source), slope, points, size, shared)]
+        return matrix, [Stretch(id(self.source), slope, points, steepness(self.nu))]
 
     @cached_property
     def _centred(self) -> Tensor:

@@ -78,7 +78,7 @@ def test_value_gradient_and_information(name, complex, gaps):
     objective, u = started((FORMULAS | OTHERS)[name], complex, gaps)
     assert type(objective.density) is (Formula if name in FORMULAS else Density)
     objective.value(0 * u)
-    objective.gradient()
+    information = objective.curvature().data
     covariance, residual = dense(objective, 0 * u)
     alpha, half = np.linalg.solve(covariance, residual), 1 if complex else 0.5
     quadratic, logdet = np.vdot(residual, alpha).real, np.linalg.slogdet(np.pi / half * covariance)
@@ -90,7 +90,7 @@ def test_value_gradient_and_information(name, complex, gaps):
 
     columns = differences(column, 0 * u)
     expected = half * (columns.conj() @ np.linalg.solve(covariance, columns.T)).real
-    assert_close(objective.information[0], expected, 1e-3)
+    assert_close(information, expected, 1e-3)
     objective.value(u)
     assert_close(objective.gradient(), differences(objective.value, u), 1e-6)
 
