@@ -96,7 +96,18 @@ class Categorical(Kernel):
             lengths[..., 0, self.columns] = torch.as_tensor(value).to(lengths)
             self.lengthscale = lengths
 
-    def _without_codes(self, x: Tensor) -> Tensor:
+    def without_codes(self, x: Tensor) -> Tensor:
+        """The points as `base_kernel` sees them.
+
+        Args:
+            x: points, (..., p), cut to `active_dims`.
+
+        Returns:
+            A copy with 1 in `columns`.
+
+        Raises:
+            ValueError: if x lacks one of `columns`.
+        """
         if max(self.columns) >= x.shape[-1]:
             raise ValueError(f"x has {x.shape[-1]} columns, but the codes are in {self.columns}.")
         return x.index_fill(-1, torch.tensor(self.columns, device=x.device), 1)
@@ -110,8 +121,8 @@ class Categorical(Kernel):
             shape = torch.broadcast_shapes(x1.shape, x2.shape, (*self.batch_shape, 1, 1))
             x1, x2 = (x.expand(shape).movedim(-2, 0)[..., None, :] for x in (x1, x2))
             return self.forward(x1, x2)[..., 0, 0].movedim(0, -1)
-        left = self._without_codes(x1)
-        right = left if x2 is x1 else self._without_codes(x2)
+        left = self.without_codes(x1)
+        right = left if x2 is x1 else self.without_codes(x2)
         values = lower_scalar(self.base_kernel, left, right, selected=True).matrix
         # Unlike an exponential, this keeps a gradient where the lengthscale is far too short.
         correlations = (2 * self.level_lengthscale.to(x1).log()).sigmoid()
@@ -128,7 +139,7 @@ class Categorical(Kernel):
         Args:
             x: the training points, (n, p), cut to `active_dims`.
         """
-        start_scalar(self.base_kernel, self._without_codes(x), selected=True)
+        start_scalar(self.base_kernel, self.without_codes(x), selected=True)
         if hasattr(self, "raw_level_lengthscale") and is_untouched(self.raw_level_lengthscale):
             self.level_lengthscale = x.new_tensor(len(self.columns) ** 0.5)
 

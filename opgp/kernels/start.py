@@ -73,9 +73,11 @@ def parts_with_points(
     if isinstance(module, Kernel):
         x = x if selected else active(module, x)[0]
         yield module, x
+    coded = hasattr(module, "without_codes")  # a `Categorical` hides them from its base
+    selected = coded or isinstance(module, ScaleKernel | GridKernel)
     for child in module.children():
         yield from parts_with_points(
-            child, x, selected=isinstance(module, ScaleKernel | GridKernel)
+            child, module.without_codes(x) if coded else x, selected=selected
         )
 
 

@@ -7,6 +7,7 @@ kernel, which the exact solvers take as a low-rank update. In the limit of a fla
 generalised least squares, universal kriging and restricted maximum likelihood.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,7 +33,7 @@ class Coefficients:
     """The intercept and the slopes of a linear mean, in the units of x and y. It prints as a table.
 
     Attributes:
-        names: "intercept", and then the names of the input columns.
+        names: "intercept", and then the names of the p input columns that have a slope.
         estimate: the posterior means, (1 + p, d), or (1 + p,) for a one-dimensional y. The
             intercept is the mean at x = 0.
         standard_error: their posterior deviations, given the hyperparameters. It is infinite for
@@ -58,11 +59,20 @@ class LinearMean(Mean):
     """Output a has the mean (1, x - centre) · basis[a] · (weights[a] + deviations[a] · z_a).
 
     The z_a are standard normal. Calling it gives the value at z = 0, and `around` adds the rest to
-    a kernel. The shapes are (p,), (d, 1 + p, 1 + p), (d, 1 + p) and (d,).
+    a kernel. The shapes are (p,), (d, 1 + p, 1 + p), (d, 1 + p) and (d,). If `columns` are given,
+    x is cut to those.
     """
 
-    def __init__(self, centre: Tensor, basis: Tensor, weights: Tensor, deviations: Tensor) -> None:
+    def __init__(
+        self,
+        centre: Tensor,
+        basis: Tensor,
+        weights: Tensor,
+        deviations: Tensor,
+        columns: Sequence[int] | None = None,
+    ) -> None:
         super().__init__(None)
+        self.columns = None if columns is None else list(columns)
         d, r = weights.shape
         if (centre.shape, basis.shape, deviations.shape) != ((r - 1,), (d, r, r), (d,)):
             raise ValueError("The parts of a linear mean disagree in their shapes.")
@@ -73,9 +83,10 @@ class LinearMean(Mean):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, data: Observations) -> "LinearMean":
+    def of(cls, data: Observations, columns: Sequence[int] | None = None) -> "LinearMean":
         """With its prior taken from the data, which are on the modelled scale."""
-        x, d, seen, dtype = data.x.double(), data.d, data.observed, data.dtype.to_real()
+        d, seen, dtype = data.d, data.observed, data.dtype.to_real()
+        x = (data.x if columns is None else data.x[:, list(columns)]).double()
         centre, varies = x[0] + (x - x[0]).mean(0), (x != x[0]).any(0)
         scales = nn.functional.pad(varies / spread(x), (1, 0), value=1.0)
         design = nn.functional.pad(x - centre, (1, 0), value=1.0) * scales
@@ -93,8 +104,8 @@ class LinearMean(Mean):
             )
         # A direction that the data leave open keeps a wide prior, so it widens the predictions.
         basis = scales[:, None] * vectors * values.where(determined, 1).rsqrt()[:, None]
-        mean = cls(centre, basis, x.new_zeros(d, len(scales)), x.new_ones(d))
-        features = mean._factors(x).mT
+        mean = cls(centre, basis, x.new_zeros(d, len(scales)), x.new_ones(d), columns)
+        features = mean._factors(data.x.double()).mT
         features = (
             features * seen[..., None]
             if reading is None
@@ -114,6 +125,8 @@ class LinearMean(Mean):
         return unpack(self.raw_weights)
 
     def _design(self, x: Tensor) -> Tensor:
+        if self.columns is not None:
+            x = x[:, [j for j in self.columns if j < x.shape[1]]]
         if x.shape[1] != len(self.centre):
             raise ValueError(f"x has {x.shape[1]} columns, but the linear mean {len(self.centre)}.")
         return nn.functional.pad(x - self.centre.to(x), (1, 0), value=1.0)
@@ -153,8 +166,9 @@ class LinearMean(Mean):
         shape = len(design), *given.problem.data.output_shape
         error = variance.sqrt().where(prior > 0, torch.inf)
         columns = [str(column) for column in schema.inputs or ()]
-        if len(columns) != len(self.centre):
-            columns = [f"x{j}" for j in range(len(self.centre))]
+        if len(columns) != given.x.shape[1]:
+            columns = [f"x{j}" for j in range(given.x.shape[1])]
+        columns = columns if self.columns is None else [columns[j] for j in self.columns]
         named = schema.outputs and len(schema.outputs) == len(self.basis)
         outputs = tuple(map(str, schema.outputs or ())) if named else None
         return Coefficients(
@@ -169,9 +183,15 @@ def _level(noise: Tensor, seen: Tensor, d: int) -> Tensor:
 
 
 def named_mean(
-    mean: MeanLike | Literal["linear"], data: Observations, kernel: Kernel | None
+    mean: MeanLike | Literal["linear"],
+    data: Observations,
+    kernel: Kernel | None,
+    categorical: Sequence[str | None] = (),
 ) -> MeanLike:
-    """The mean for these data, on the modelled scale, if it is given by name, or else itself."""
+    """The mean for these data, on the modelled scale, if it is given by name, or else itself.
+
+    The columns that have a name in `categorical` get no slope: the kernel compares their levels.
+    """
     if not isinstance(mean, str):
         return mean
     if mean != "linear":
@@ -180,4 +200,5 @@ def named_mean(
         )
     if kernel is not None and as_operator_kernel(kernel).ragged:
         raise ValueError('mean="linear" needs x with fixed columns, but x holds measures.')
-    return LinearMean.of(data)
+    numeric = [j for j, name in enumerate(categorical) if not name]
+    return LinearMean.of(data, numeric if any(categorical) else None)

@@ -38,12 +38,15 @@ class _Component(GaussianProcess):
 def predict_components(
     given: Conditioning, x: ArrayLike, directions: ArrayLike | None
 ) -> dict[str, Prediction]:
-    """The laws at x of the mean, which is certain, and of each summand of the kernel."""
-    parts = named_summands(given.problem.kernel, taken=("mean",))
+    """The laws at x of the mean and of each summand of the kernel."""
+    kernel, mean = given.problem.kernel, given.problem.mean
+    parts = named_summands(kernel, taken=("mean",))
+    if mean.around(kernel) is not kernel:  # the last summand is the doubt about the mean
+        parts["mean"] = parts.popitem()[1]
     silent: dict[str, OperatorKernel] = {name: Scaled(part, 0.0) for name, part in parts.items()}
     if isinstance(given, Exact) and given.inverse.system.is_markov:
         # The smoother finds each term's states by its position, so the others keep their places.
         parts = {name: Sum(*{**silent, name: part}.values()) for name, part in parts.items()}
-    components = {"mean": _Component(given, next(iter(silent.values())), given.problem.mean)}
+    components = {"mean": _Component(given, parts.pop("mean", next(iter(silent.values()))), mean)}
     components |= {name: _Component(given, part, None) for name, part in parts.items()}
     return {name: part.predict(x, directions=directions) for name, part in components.items()}

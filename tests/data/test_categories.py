@@ -251,3 +251,32 @@ def test_plots(model):
     with pytest.raises(ValueError, match="not categories"):
         plot.vector_field(fit(y=np.column_stack([Y, Y**2])))
     pyplot.close("all")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mean": "linear"},
+        {"kernel": kernels.Trend() + MaternKernel()},
+        {"kernel": kernels.Separable(kernels.Trend() + MaternKernel(), [[1.0]])},
+    ],
+    ids=["linear mean", "trend", "trend with a fixed coupling"],
+)
+def test_slopes_do_not_read_the_codes(options):
+    order = np.argsort(-WHICH, stable=True)  # the levels appear in another order
+    first, second = (fit(X.iloc[rows], Y[rows], **options) for rows in (np.arange(40), order))
+    assert not torch.equal(first.data.x[order], second.data.x)
+    assert_same_law(first.predict(NEW), second.predict(NEW), 1e-3)
+
+
+def test_a_linear_mean_leaves_the_levels_to_the_kernel(tmp_path):
+    model = fit(y=SHIFTS[WHICH] + PLAIN["t"].to_numpy() / 50 + Y / 100, mean="linear")
+    assert model.coefficients.names == ("intercept", "t")
+    assert model.coefficients.estimate[1].item() == pytest.approx(1 / 50, rel=0.03)
+    law = model.predict(NEW)
+    assert law.mean[0].item() == pytest.approx(8, abs=0.1) and law.stddev[0] < 0.1
+    assert_close(law.mean[1], law.mean[2])
+    assert 0.5 < law.stddev[1] < 3  # the sites differ by about 1.2
+    model.save(tmp_path / "model")
+    assert opgp.load(tmp_path / "model").coefficients.names == ("intercept", "t")
+    assert fit(X[["site"]], mean="linear").coefficients.names == ("intercept",)

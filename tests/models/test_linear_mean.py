@@ -197,3 +197,16 @@ def test_errors_name_the_cause():
         opgp.GaussianProcess(MaternKernel(), mean="linear")
     with pytest.raises(ValueError, match="holds measures"):
         opgp.fit([normal(3 + i, 2) for i in range(10)], y, mean="linear")
+
+
+@pytest.mark.parametrize("solver", [None, solvers.StateSpace(), solvers.Iterative()])
+def test_the_component_of_the_mean_is_the_line_with_its_doubt(solver):
+    x, new = points(30)[:, :1], torch.tensor([[0.0], [1.0], [5.0]], dtype=torch.float64)
+    data = opgp.Observations(x, 3 * x + normal(30, 2))
+    kernel = kernels.Separable(MaternKernel(1.5), opgp.Covariance(2)).double()
+    model = opgp.ExactModel(data, kernel, mean="linear", solver=solver)
+    parts, line = model.components(new), model.coefficients
+    assert list(parts) == ["mean", "matern"]
+    assert_close(parts["mean"].mean + parts["matern"].mean, model.predict(new).mean, 1e-4)
+    assert_close(parts["mean"].mean, line.estimate[0] + new * line.estimate[1], 1e-4)
+    assert_close(parts["mean"].stddev[0], line.standard_error[0], 1e-2)
