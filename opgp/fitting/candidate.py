@@ -49,8 +49,7 @@ class Candidate:
     @property
     def has_network(self) -> bool:
         """Whether a module that is not GPyTorch's has weights to train."""
-        plain = (m for m in self.parts.modules() if not isinstance(m, gpytorch.Module | Loadings))
-        return any(p.requires_grad for module in plain for p in module.parameters(recurse=False))
+        return any(weight.requires_grad for weight in weights_of(self.parts))
 
     def block_of(self, raw: Tensor) -> Any:
         return next(block for block in self.blocks if block.raw is raw)
@@ -166,6 +165,13 @@ class Candidate:
             else:
                 total = total + walled_log_prob(prior, closure(module), 100 * max(self.rows, 50))
         return total
+
+
+def weights_of(*modules: nn.Module | None) -> list[nn.Parameter]:
+    """The parameters of the parts that are not GPyTorch's."""
+    parts = (part for module in modules if module is not None for part in module.modules())
+    plain = (part for part in parts if not isinstance(part, gpytorch.Module | Loadings))
+    return [weight for part in plain for weight in part.parameters(recurse=False)]
 
 
 def _trained(module: nn.Module) -> list[tuple[str, Tensor]]:

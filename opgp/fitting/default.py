@@ -22,6 +22,7 @@ from ..solvers import StateSpace
 from .candidate import Candidate
 from .noise import VARYING, residuals_of
 from .search import SEARCH_FLOPS, Comparison, Fitted
+from .starts import as_table
 
 LONG = 1000
 """A series of more points is fitted with kernels that have a state space."""
@@ -178,11 +179,8 @@ class Menu:
 
     def seasons(self) -> None:
         """A trend, seasons and a rest, for the periods that the periodogram of a time shows."""
-        if self.data.directions is not None and self.data.layout.cells is None:
+        if (y := as_table(self.data)) is None:
             return
-        y = self.data.values
-        if self.data.directions is not None:
-            y = y.where(self.data.directions[:, 0] != 0, torch.nan)
         for column in self.columns.times:
             times, on = self.data.x[:, column], {"active_dims": [column]} if self.p > 1 else {}
             lengths = [period.length for period in periods(times, y, 3) if period.gain > 0]

@@ -65,7 +65,9 @@ def fit(
             rest. A scalar kernel gets a learned coupling. By default a few are compared.
         mean: a constant, function or module; a module is copied and trained. By default a
             learned constant, if the kernel's `output_scaling` allows centring, and otherwise zero.
+            The slopes of a `LinearKernel` with a column far from zero join it, as under "linear".
             "linear" integrates out an intercept and slopes, which `model.coefficients` reports.
+            Categorical columns get no slope, and are left to the kernel.
         noise: known variances, in the units of y.
         directions: see `Observations`.
         excess_noise: whether to learn a noise covariance on top of the known noise.

@@ -25,7 +25,9 @@ from .dependence import Derived, pasted_rows
 from .noise import screen, vary_noise
 from .outputs import differing_outputs
 from .search import Comparison, Search, only
-from .training import Training, start_mean
+from .starts import mean_for_slopes, start_mean
+from .stopping import Network, has_many_weights
+from .training import Training
 
 
 class Request(NamedTuple):
@@ -80,6 +82,15 @@ def learn(
     def prepare(outliers: Tensor) -> Training:
         return _training(without(kept, outliers), request, kernel, is_complex, on_step)
 
+    def train_network(outliers: Tensor) -> Network:
+        """From the weights that were given. Later candidates take the result as it is."""
+        nonlocal kernel, request
+        kernel, request = given
+        network = Network.trained(prepare(outliers), kernel, columns)
+        kernel = None if kernel is None else network.parts.kernel
+        request = request._replace(mean=None if request.mean is None else network.parts.mean)
+        return network
+
     def vary(found: Comparison) -> None:
         if adapts and not ragged:
             vary_noise(found, [name is not None for name in columns.categorical])
@@ -95,15 +106,23 @@ def learn(
             vary(found)
 
     outliers = torch.zeros_like(kept.observed)
+    given = kernel, request
+    network = train_network(outliers) if has_many_weights(kept, kernel, request.mean) else None
     if adapts:
-        found, outliers = screen(prepare, first, outliers)
+        found, outliers = screen(prepare, first, outliers, network.held if network else None)
+        if network and outliers.any():  # they stopped it too soon
+            network = train_network(outliers)
+            first(found := Comparison(prepare(outliers)))
     else:
         first(found := Comparison(prepare(outliers)))
     if kernel is None:
         _structures(Menu(found, columns))
         vary(found)
     parts, search = found.finish()
-    members = found.average() if average else None
+    if network:
+        search, members = network.finish(found, search, average)
+    else:
+        members = found.average() if average else None
     if derived:
         parts, outliers = derived.lifted(parts), derived.outliers(outliers) & data.observed
         if members:
@@ -148,6 +167,8 @@ def _training(
 ) -> Training:
     """With the mean and the moments that all candidates start from."""
     modelled, mean = log_of(data) if request.transform else data, request.mean
+    categorical = _columns(request.schema, data.x.shape[1]).categorical
+    mean = mean_for_slopes(kernel, modelled) if mean is None else mean
     scaling = "each" if kernel is None else kernel.output_scaling
     moments = Moments.of(modelled, scaling if mean is None else "each")
     if scaling == "each" and (unseen := moments.counts == 0).any():
@@ -162,8 +183,8 @@ def _training(
         learned = scaling not in ("value", "none")
         mean = Mean(centre[0] if scaling == "shared" else centre, learned=learned)
     else:
-        mean = independent_copy(as_mean(named_mean(mean, modelled, kernel))).to(data.x)
-        start_mean(mean, moments.centre)
+        mean = independent_copy(as_mean(named_mean(mean, modelled, kernel, categorical))).to(data.x)
+        start_mean(mean, modelled, moments.centre)
         moments = Moments.of(modelled, mean=mean)
     unlogged = data if request.transform and data.has_known_noise else None
     options = request.excess_noise, is_complex, request.solver, request.max_steps

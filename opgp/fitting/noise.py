@@ -61,7 +61,7 @@ def vary_noise(found: Comparison, skipped: list[bool]) -> None:
 
 
 def screen(
-    prepare: Callable[[Tensor], Training], first: Step, mask: Tensor
+    prepare: Callable[[Tensor], Training], first: Step, mask: Tensor, held: Tensor | None = None
 ) -> tuple[Comparison, Tensor]:
     """Runs `first` on the data, and on the data less their suspects, for as long as those change.
 
@@ -69,6 +69,7 @@ def screen(
         prepare: from the values to leave out, (n, q), to a training on the others.
         first: attempts a few candidates.
         mask: a mask of no values.
+        held: the rows that a network was not trained on, if there is one.
 
     Returns:
         The comparison that explains all the values best, and its outliers.
@@ -81,7 +82,7 @@ def screen(
         if data.directions is not None and not picks_outputs(data.directions):
             return found, mask
         residuals, whole = residuals_of(found, whole), whole or data
-        suspects = residuals.suspects(mask)
+        suspects = residuals.suspects(mask, held)
         if not tried and not suspects.any():
             return found, mask
         tried.append((_score(found) - _cost(residuals, mask), found, mask))

@@ -48,10 +48,14 @@ class Residuals(NamedTuple):
         errors = ((whole or data).values - mean).abs()
         return cls(whole or data, errors, errors / variance.sqrt())
 
-    def suspects(self, known: Tensor) -> Tensor:
-        """Gross outliers: those `known` that are still far out, and the worst of the others."""
-        outputs = _outputs(self.data)
-        typical = _by_output(self.scores.masked_fill(known, torch.nan), outputs, self.data.d)
+    def suspects(self, known: Tensor, held: Tensor | None = None) -> Tensor:
+        """Gross outliers: those `known` that are still far out, and the worst of the others.
+
+        Only the rows `held` out from a network, if there is one, say what errors are typical.
+        """
+        outputs = outputs_of(self.data)
+        ignored = known if held is None else known | ~held[:, None]
+        typical = _by_output(self.scores.masked_fill(ignored, torch.nan), outputs, self.data.d)
         real = self.data.values.real
         sizes = _by_output(
             (real - _by_output(real, outputs, self.data.d)).abs(), outputs, self.data.d
@@ -109,7 +113,7 @@ class Residuals(NamedTuple):
         return x[near[0]] + shares @ (x[near] - x[near[0]]), 1.5 * nearest.values[best, -1] * units
 
 
-def _outputs(data: Observations) -> Tensor:
+def outputs_of(data: Observations) -> Tensor:
     """For each value, the output that it is of."""
     if data.directions is None:
         return torch.arange(data.d, device=data.x.device).expand(len(data), -1)

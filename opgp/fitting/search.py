@@ -52,6 +52,8 @@ class Search:
         rows: the number of rows on which they were compared.
         steps: the densities with gradients, in all.
         converged: whether the chosen one converged within `max_steps`.
+        held_out: the number of rows by which a network was stopped, or 0 if none was.
+        network_share: its weight in predictions. A kernel without a network has the rest.
     """
 
     trials: tuple[Trial, ...]
@@ -59,6 +61,8 @@ class Search:
     rows: int  # on which the candidates were compared
     steps: int  # densities with gradients, in all
     converged: bool
+    held_out: int = 0
+    network_share: float = 1.0
 
     def warn(self) -> None:
         """Gives a `ConvergenceWarning` if the fit did not converge."""
@@ -74,6 +78,12 @@ class Search:
         lines = [
             f"Fit {'converged' if self.converged else 'DID NOT CONVERGE'} in {self.steps} steps."
         ]
+        if self.held_out:
+            lines.append(
+                f"The network was stopped where it best predicted {self.held_out} held-out rows."
+            )
+        if self.network_share < 1:
+            lines.append(f"A kernel without it has {1 - self.network_share:.0%} of the weight.")
         if len(self.trials) > 1:
             best = max(trial.score for trial in self.trials)
             lines.append(f"Log evidence on {self.rows} rows, against the best:")

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from gpytorch.means import ConstantMean, MultitaskMean
 from torch import Tensor
 
 from .._utils.arrays import spread
@@ -18,7 +17,7 @@ from ..data.observations import NoiseSource, Observations
 from ..kernels import Coupling, Covariance, OperatorKernel, VaryingNoise, Warped
 from ..kernels.means import Mean
 from ..kernels.scalar import active, distances
-from ..kernels.start import assign, has_open_lengthscale, is_untouched, start_periods
+from ..kernels.start import has_open_lengthscale, is_untouched, start_periods
 from ..models.average import Parts
 from ..models.likelihood import noise_for
 from ..models.moments import Moments
@@ -31,6 +30,7 @@ from .blocks import Array, Block, LearnedCovariance, Positive, host
 from .candidate import Candidate
 from .objective import Objective
 from .optimise import Outcome, optimise
+from .starts import as_table, scale_planes
 from .subsets import FEW, affordable_rows
 
 _SCAN_FLOPS = 1e8
@@ -76,10 +76,10 @@ class Training:
         own = (raw for part in parts if isinstance(part, OperatorKernel) for raw in part.scanned())
         unset += [raw for raw in own if is_untouched(raw)]
         kernel.eval()  # dropout or batch statistics would make the density no function
-        plain = data.directions is None and not any(isinstance(part, Warped) for part in parts)
+        table = None if any(isinstance(part, Warped) for part in parts) else as_table(data)
         with torch.no_grad():
-            if plain and self._may_fit(kernel, data, noise):  # this may take seconds
-                residuals = data.values - self.mean.at(data.x, data.d)
+            if table is not None and self._may_fit(kernel, data, noise):  # this may take seconds
+                residuals = table - self.mean.at(data.x, data.d)
                 start_periods(kernel, data.x, residuals)
                 for part in kernel.modules():
                     if isinstance(part, OperatorKernel):
@@ -93,6 +93,7 @@ class Training:
         candidate = Candidate(
             Parts(kernel, copy.deepcopy(self.mean), noise, sources), moments.variances
         )
+        scale_planes(candidate, x)
         self.use(candidate, None)
         if len(x) > FEW:
             self.cost(candidate)  # refuses what cannot fit before any work is done
@@ -245,17 +246,3 @@ def _finest_shift(x: Tensor) -> float:
     gaps = distances(x[:: 1 + len(x) // 200], x)
     nearest = gaps.masked_fill(gaps == 0, torch.inf).amin(1).median()
     return min(nearest.log().item(), -1.0)
-
-
-@torch.no_grad()
-def start_mean(mean: Mean, centre: Tensor) -> None:
-    """Sets GPyTorch's constant means, if untouched, to the outputs' centre."""
-    function = mean.function
-    parts = list(function.base_means) if isinstance(function, MultitaskMean) else [function]
-    values = centre.real if len(parts) == len(centre) else centre.real.mean().expand(len(parts))
-    for part, value in zip(parts, values, strict=True):
-        if isinstance(part, ConstantMean) and is_untouched(part.raw_constant):
-            if part.constraint_for_parameter_name("raw_constant") is None:
-                part.constant = value
-            else:
-                assign(part, "raw_constant", value)

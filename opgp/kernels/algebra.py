@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import torch
 from gpytorch.kernels import Kernel
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._utils.arrays import (
     ArrayLike,
@@ -132,11 +132,11 @@ class OperatorKernel(BlockKernel):
     def inspect(self, x: Tensor, y: Tensor) -> None:
         """Lets the kernel see the data. It does nothing unless it is overridden.
 
-        `fit` calls it before `start`, unless the data have directions or the kernel holds a warp.
+        `fit` calls it before `start`, unless the data mix the outputs or the kernel holds a warp.
 
         Args:
             x: the training points, (n, p).
-            y: the values less their mean, (n, d).
+            y: the values less their mean, (n, d), with NaN for gaps.
         """
 
     def scanned(self) -> list[Tensor]:
@@ -164,8 +164,13 @@ def summands(kernel: OperatorKernel) -> list[OperatorKernel]:
     return kernel.kernels if isinstance(kernel, Sum) and kernel.active_dims is None else [kernel]
 
 
-def strictest(kernels: list[OperatorKernel]) -> Scaling:
-    return max((kernel.output_scaling for kernel in kernels), key=get_args(Scaling).index)
+def scaling_of_parts(kernel: nn.Module) -> Scaling:
+    """The freest among the outermost kernels inside it: a sum may shift as any summand may."""
+    scalings = (
+        part.output_scaling if isinstance(part, OperatorKernel) else scaling_of_parts(part)
+        for part in kernel.children()
+    )
+    return min(scalings, key=get_args(Scaling).index, default="none")
 
 
 def latent_covariance(mixing: Tensor, covariance: Tensor) -> Tensor:
@@ -212,7 +217,7 @@ class Sum(OperatorKernel):
 
     @property
     def output_scaling(self) -> Scaling:
-        return strictest(self.kernels)
+        return scaling_of_parts(self)
 
     def structure(self, x1: Tensor, x2: Tensor) -> Lowered:
         return _alike(tuple(term for kernel in self.kernels for term in kernel.lower(x1, x2)))

@@ -14,7 +14,7 @@ from gpytorch.kernels import (
 from torch import Tensor
 
 from ..linalg.terms import DenseTerm, total
-from .algebra import OperatorKernel, Signed, strictest
+from .algebra import OperatorKernel, Signed, scaling_of_parts
 from .base import Scaling
 from .scalar import active, dense_values, is_plain, lower_scalar
 from .start import assign, is_untouched, start_scalar
@@ -81,9 +81,8 @@ class Stock(OperatorKernel):
 
     @property
     def output_scaling(self) -> Scaling:
-        parts = [part for part in self.kernel.modules() if isinstance(part, OperatorKernel)]
-        if parts:
-            return strictest(parts)
+        if any(isinstance(part, OperatorKernel) for part in self.kernel.modules()):
+            return scaling_of_parts(self)
         learned = any(isinstance(part, MultitaskKernel) for part in self.kernel.modules())
         return "each" if learned else "none"
 
