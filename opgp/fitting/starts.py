@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from gpytorch import means
 from gpytorch.kernels import LinearKernel, ProductKernel
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._utils.arrays import spread
 from ..data.observations import Observations
@@ -40,7 +40,7 @@ def mean_for_slopes(kernel: OperatorKernel | None, data: Observations) -> Linear
         return None
     if not any(isinstance(part, LinearKernel) for part in kernel.modules()):
         return None
-    x, columns = data.x, set()
+    x, columns = data.x, set[int]()
     positions = -torch.arange(x.shape[1], device=x.device)[None]  # hidden codes become positive
     for summand in named_summands(kernel).values():
         if not any(isinstance(k, ProductKernel | Modulated | Warped) for k in summand.modules()):
@@ -80,14 +80,14 @@ def start_mean(mean: Mean, data: Observations, centre: Tensor) -> None:
                     _set_plane(part, data.x.double(), values.double())
 
 
-def _planes(mean: Mean, x: Tensor) -> Iterator[nn.Module]:
+def _planes(mean: Mean, x: Tensor) -> Iterator[means.LinearMean]:
     for part in mean.modules():
         trained = all(raw.requires_grad for raw in part.parameters())
         if type(part) is means.LinearMean and trained and part.weights.shape == (x.shape[1], 1):
             yield part
 
 
-def _set_plane(plane: nn.Module, x: Tensor, values: Tensor) -> None:
+def _set_plane(plane: means.LinearMean, x: Tensor, values: Tensor) -> None:
     centre, level = (x.mean(0), values.mean()) if plane.bias is not None else (0 * x[0], 0.0)
     slopes = torch.linalg.pinv((x - centre) / spread(x), atol=1e-6) @ (values - level) / spread(x)
     plane.weights.copy_(slopes[:, None])

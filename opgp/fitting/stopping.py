@@ -78,7 +78,11 @@ def has_many_weights(data: Observations, kernel: OperatorKernel | None, mean: ob
     """Whether these hold a network that must be stopped, and the data have rows to spare."""
     weights = weights_of(kernel, mean if isinstance(mean, nn.Module) else None)
     count = sum(weight.numel() for weight in weights if weight.requires_grad)
-    return count > _FEW and count > data.observed.sum() / _VALUES and len(data.layout.distinct) > 2
+    return (
+        count > _FEW
+        and count * _VALUES > int(data.observed.sum())
+        and len(data.layout.distinct) > 2
+    )
 
 
 @dataclass
@@ -143,8 +147,8 @@ class Network:
         weights = weights_of(candidate.parts.kernel, candidate.parts.mean)
         for weight, trainable in zip(weights, self.trainable, strict=True):
             weight.requires_grad_(trainable)
-        record = {"held_out": len(held), "network_share": share, "steps": steps}
-        return replace(search, converged=search.converged and self.stopped, **record), members
+        search = replace(search, steps=steps, converged=search.converged and self.stopped)
+        return replace(search, held_out=len(held), network_share=share), members
 
     def _rival(self, training: Training, candidate: Candidate) -> Candidate | None:
         """A Matérn kernel about a constant. None if the kernel imposes a form on the outputs or

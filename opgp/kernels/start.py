@@ -73,12 +73,10 @@ def parts_with_points(
     if isinstance(module, Kernel):
         x = x if selected else active(module, x)[0]
         yield module, x
-    coded = hasattr(module, "without_codes")  # a `Categorical` hides them from its base
-    selected = coded or isinstance(module, ScaleKernel | GridKernel)
+    hide = getattr(module, "without_codes", None)  # a `Categorical` hides them from its base
+    selected = hide is not None or isinstance(module, ScaleKernel | GridKernel)
     for child in module.children():
-        yield from parts_with_points(
-            child, module.without_codes(x) if coded else x, selected=selected
-        )
+        yield from parts_with_points(child, hide(x) if hide else x, selected=selected)
 
 
 def start_periods(kernel: Kernel, x: Tensor, y: Tensor) -> None:
