@@ -71,11 +71,16 @@ class _Errors(NamedTuple):
 
 @torch.no_grad()
 def _law(candidate: Candidate, held: Observations) -> Prediction:
-    return candidate.posterior.detach().observed(candidate.parts.noisy(held))
+    return candidate.posterior.detach().observed(held)
 
 
 def has_many_weights(data: Observations, kernel: OperatorKernel | None, mean: object) -> bool:
-    """Whether these hold a network that must be stopped, and the data have rows to spare."""
+    """Whether these hold a network that must be stopped, and the data have rows to judge it.
+
+    Rows with differing noise modules cannot, since a new value's noise is then not defined.
+    """
+    if any(source.rows is not None for source in data.sources):
+        return False
     weights = weights_of(kernel, mean if isinstance(mean, nn.Module) else None)
     count = sum(weight.numel() for weight in weights if weight.requires_grad)
     return (
