@@ -86,9 +86,10 @@ class LinearMean(Mean):
     def of(cls, data: Observations, columns: Sequence[int] | None = None) -> "LinearMean":
         """With its prior taken from the data, which are on the modelled scale."""
         d, seen, dtype = data.d, data.observed, data.dtype.to_real()
-        x = (data.x if columns is None else data.x[:, list(columns)]).double()
+        used = slice(None) if columns is None else list(columns)
+        x, spreads = data.x.double()[:, used], spread(data.x.double())[used]
         centre, varies = x[0] + (x - x[0]).mean(0), (x != x[0]).any(0)
-        scales = nn.functional.pad(varies / spread(x), (1, 0), value=1.0)
+        scales = nn.functional.pad(varies / spreads, (1, 0), value=1.0)
         design = nn.functional.pad(x - centre, (1, 0), value=1.0) * scales
         reading = None if data.directions is None else data.directions.conj() * seen[..., None]
         counts = (seen if reading is None else (reading != 0).sum(1)).to(x)  # (n, d)
