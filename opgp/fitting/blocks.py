@@ -88,7 +88,7 @@ class Block(ABC):
         return None
 
     def joint_curvature(self, diagonal: Array) -> Array:
-        """The prior's curvature in all coordinates if it is `whole`, else along the `common` ones."""
+        """The prior's curvature in all coordinates if `whole`, or else along the `common` ones."""
         return np.diag(diagonal) if self.whole else diagonal[self.common].sum()
 
     @abstractmethod
@@ -309,7 +309,8 @@ class Correlated(LearnedCovariance):
     """W W* for W = R (I + X) diag(exp s), with X strictly lower triangular.
 
     The columns of R are independent under the `others` too, and the strongest comes first. The
-    coordinates s and X are then nearly independent of one another.
+    coordinates s and X are then nearly independent of one another. Outputs that call for `caution`
+    come last instead, as they are.
 
     Attributes:
         anchor: the variances that it is shrunk towards; by default its own.
@@ -333,6 +334,9 @@ class Correlated(LearnedCovariance):
         vectors, values, _ = np.linalg.svd(np.linalg.solve(whiten, factor / unit))
         values = np.pad(values.clip(1e-14 * values[0]), (0, d - rank), "edge")
         self.root, self.lower = unit * (whiten @ vectors) * values, np.tril_indices(d, -1, rank)
+        if np.any(self.caution) and rank == d:  # X is then their regression on the other outputs
+            order = np.argsort(self.caution, stable=True)
+            self.root[order] = np.linalg.qr(self.root[order].conj().T, mode="r").conj().T
         self.parts = np.array([1, 1j] if module.complex else [1.0])
         self.common = np.arange(self.count) < rank
         self.reach = np.where(self.common, 1.0, 3.0)

@@ -15,6 +15,7 @@ from ..kernels.own import Loadings
 from ..linalg.matrices import sum_rows
 from ..models.average import Parts
 from ..models.held_out import leave_one_out
+from ..models.moments import Moments
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..solvers import Solver
@@ -51,8 +52,9 @@ class Candidate:
     solver: Solver
     rows: float
 
-    def __init__(self, parts: Parts, variances: Tensor) -> None:
-        self.parts, self.variances, self.priors = parts, variances, list(parts.named_priors())
+    def __init__(self, parts: Parts, moments: Moments) -> None:
+        self.parts, self.priors = parts, list(parts.named_priors())
+        self.variances, self.counts = moments.variances, host(moments.counts)
         self.blocks: list[Block] = []
         signal = {*parts.kernel.modules(), *parts.mean.modules()}
         for module in parts.modules():
@@ -63,8 +65,7 @@ class Candidate:
     @property
     def has_network(self) -> bool:
         """Whether a module that is not GPyTorch's has weights to train."""
-        plain = (m for m in self.parts.modules() if not isinstance(m, gpytorch.Module | Loadings))
-        return any(p.requires_grad for module in plain for p in module.parameters(recurse=False))
+        return any(weight.requires_grad for weight in weights_of(self.parts))
 
     @property
     def cost(self) -> float:
@@ -123,6 +124,8 @@ class Candidate:
             return Standard(raw)
         if isinstance(module, Covariance):
             expected = host(module(raw.dtype)).diagonal().real.clip(1e-300) if own else None
+            if expected is not None and module.d == len(self.counts):
+                expected = expected * (1 + 8 / self.counts.clip(2))  # few values understate it
             return LearnedCovariance.of(module, is_noise, expected)
         mean, constraint = self.parts.mean, getattr(module, f"{name}_constraint", None)
         if raw is mean.raw_constant:
@@ -205,6 +208,13 @@ class Candidate:
             else:
                 total = total + walled_log_prob(prior, closure(module), 100 * max(self.rows, 50))
         return total
+
+
+def weights_of(*modules: nn.Module | None) -> list[nn.Parameter]:
+    """The parameters of the parts that are not GPyTorch's."""
+    parts = (part for module in modules if module is not None for part in module.modules())
+    plain = (part for part in parts if not isinstance(part, gpytorch.Module | Loadings))
+    return [weight for part in plain for weight in part.parameters(recurse=False)]
 
 
 def _trained(module: nn.Module) -> list[tuple[str, Tensor]]:

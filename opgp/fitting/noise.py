@@ -65,7 +65,7 @@ def vary_noise(found: Comparison, skipped: list[bool]) -> None:
 
 
 def screen(
-    prepare: Callable[[Tensor], Training], first: Step, mask: Tensor
+    prepare: Callable[[Tensor], Training], first: Step, mask: Tensor, held: Tensor | None = None
 ) -> tuple[Comparison, Tensor]:
     """Runs `first` on the data, and on the data less their suspects, for as long as those change.
 
@@ -73,28 +73,34 @@ def screen(
         prepare: from the values to leave out, (n, q), to a training on the others.
         first: attempts a few candidates.
         mask: a mask of no values.
+        held: the rows that a network was not trained on, if there is one.
 
     Returns:
         The comparison that explains all the values best, and its outliers.
     """
     tried: list[tuple[float, Comparison, Tensor]] = []
-    whole = None
-    for _ in range(_ROUNDS):
-        first(found := Comparison(prepare(mask)))
-        data = found.training.data
+    whole, waiting = None, [mask]
+    while waiting and len(tried) < _ROUNDS:
+        first(found := Comparison(prepare(mask := waiting.pop(0))))
+        data, leader, plain = found.training.data, found.leader, next(iter(found.values()))
         if data.directions is not None and not picks_outputs(data.directions):
             return found, mask
-        residuals, whole = residuals_of(found, found.leader, whole), whole or data
-        suspects = residuals.suspects(mask)
-        if not tried and not suspects.any():
+        # Varying noise or a bump may have bent to an outlier, which the plain fit still shows.
+        each = [
+            residuals_of(found, fit, whole) for fit in [leader, plain][: 1 + (leader is not plain)]
+        ]
+        whole, seen = whole or data, [mask, *waiting, *(earlier for _, _, earlier in tried)]
+        for residuals in each:
+            suspects = residuals.suspects(mask, held)
+            if not any(torch.equal(suspects, other) for other in seen + waiting):
+                waiting.append(suspects)
+        if not tried and not waiting:
             return found, mask
-        tried.append((_score(found) - _cost(residuals, mask), found, mask))
+        tried.append((_score(found) - _cost(each[0], mask), found, mask))
         # An error that dwarfs the others hides them, so that round does not count.
-        hiding = residuals.scores[suspects & ~mask].square().sum() > 0.5 * len(data)
-        costly = len(tried) > 1 and not hiding and found.leader.candidate.cost > _DOUBTED_FLOPS
-        if costly or any(torch.equal(suspects, earlier) for _, _, earlier in tried):
+        hiding = (each[-1].scores.masked_fill(mask, 0).square().nan_to_num() > len(data) / 4).any()
+        if len(tried) > 1 and not hiding and leader.candidate.cost > _DOUBTED_FLOPS:
             break
-        mask = suspects
     return max(tried, key=lambda each: each[0])[1:]
 
 
