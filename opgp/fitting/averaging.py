@@ -12,7 +12,7 @@ import numpy as np
 from .._utils.modules import independent_copy
 from ..models.average import Average, Parts
 from ..solvers import NotPositiveDefinite
-from .blocks import Array, Correlated, LearnedCovariance, Standard
+from .blocks import Array, Correlated, K, LearnedCovariance, Standard
 from .candidate import Candidate
 from .objective import Objective
 from .optimise import Outcome, Peak, optimise
@@ -138,11 +138,14 @@ class _Cloud:
         """Gives the modules each draw in turn, and yields its log density.
 
         An amplitude that is known from few degrees of freedom has a long upper tail, and all that
-        scales with it has long tails too, as under Student's t.
+        scales with it has long tails too, as under Student's t. That holds all the more for an
+        output that is regressed on others from a few rows. The factors match long Markov chains.
         """
         steps = self._steps()
         doubt = np.square(steps[:, self.amplitudes]).mean(0).max(initial=0) ** 0.5
-        for step in steps * (1 + 0.4 * min(doubt, 0.7)) + 0.3 * self.amplitudes * steps**2:
+        scarce = any(np.any(getattr(block, "caution", 0)) for block in self.objective.blocks)
+        wider = 1 + (K.get("w", 1.0) if scarce else 0.4) * min(doubt, 0.7)
+        for step in wider * steps + 0.3 * self.amplitudes * steps**2:
             self._tamed(step, tracked=False)
             self.objective.density.write()
             yield self.objective.evidence

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -78,7 +79,7 @@ def screen(
     Returns:
         The comparison that explains all the values best, and its outliers.
     """
-    tried: list[tuple[float, Comparison, Tensor]] = []
+    tried: list[_Version] = []
     whole, waiting = None, [mask]
     while waiting and len(tried) < _ROUNDS:
         first(found := Comparison(prepare(mask := waiting.pop(0))))
@@ -89,19 +90,35 @@ def screen(
         each = [
             residuals_of(found, fit, whole) for fit in [leader, plain][: 1 + (leader is not plain)]
         ]
-        whole, seen = whole or data, [mask, *waiting, *(earlier for _, _, earlier in tried)]
+        whole, seen = whole or data, [mask, *waiting, *(version.mask for version in tried)]
         for residuals in each:
             suspects = residuals.suspects(mask, held)
             if not any(torch.equal(suspects, other) for other in seen + waiting):
                 waiting.append(suspects)
         if not tried and not waiting:
             return found, mask
-        tried.append((_score(found) - _cost(each[0], mask), found, mask))
+        score = _score(found) - _cost(each[0], mask)
+        tried.append(_Version(score, found, mask, each[0].suspects(mask, held) & mask))
         # An error that dwarfs the others hides them, so that round does not count.
         hiding = (each[-1].scores.masked_fill(mask, 0).square().nan_to_num() > len(data) / 4).any()
         if len(tried) > 1 and not hiding and leader.candidate.cost > _DOUBTED_FLOPS:
             break
-    return max(tried, key=lambda each: each[0])[1:]
+    _, found, mask, confirmed = max(tried, key=lambda version: version.score)
+    if not torch.equal(mask, confirmed):
+        same = [version.found for version in tried if torch.equal(version.mask, confirmed)]
+        found = same[0] if same else Comparison(prepare(confirmed))
+        if not same:
+            first(found)
+    return found, confirmed
+
+
+class _Version(NamedTuple):
+    """The data without `mask`, of which `confirmed` are still gross under the fit to the rest."""
+
+    score: float
+    found: Comparison
+    mask: Tensor
+    confirmed: Tensor
 
 
 @torch.no_grad()

@@ -127,7 +127,11 @@ class Objective:
 
     def laplace(self, curvature: Curvature) -> tuple[float, Array]:
         """By Laplace's method, the logarithm of the factor by which the data narrow the prior; and
-        the precision of the groups."""
+        the precision of the groups.
+
+        Single coordinates share their information in ways that the diagonal does not show, so
+        each counts for at most one nat.
+        """
         vague = np.repeat([b.vague for b in self.blocks], [b.count for b in self.blocks])
         vague = vague / self.reach**2
         least = np.zeros(self.groups.max() + 1)
@@ -135,7 +139,7 @@ class Objective:
         prior = curvature.prior + np.diag(least[1:] + 1e-6)
         posterior = prior + curvature.data
         each = np.log1p(curvature.data_diagonal / (curvature.prior_diagonal + vague))[self.many]
-        narrowing = np.linalg.slogdet(posterior)[1] - np.linalg.slogdet(prior)[1] + each.sum()
+        narrowing = np.linalg.slogdet(posterior)[1] - np.linalg.slogdet(prior)[1] + each.clip(max=2).sum()
         return narrowing / 2, posterior
 
     def newton(self, curvature: Curvature, gradient: Array) -> Callable[[Array], Array]:

@@ -66,6 +66,7 @@ class Residuals(NamedTuple):
         counts = outputs[self.data.observed].bincount(minlength=self.data.d)
         scores = (self.scores / (1.48 * typical).clamp_min(0.1)).nan_to_num()
         far = reduce(or_, ((scores > a) & (self.errors > 1.48 * b * sizes) for a, b in _GROSS))
+        far |= ~known & (scores > 4.5) & (self.errors > 3 * sizes)  # they may hide one another
         far &= (sizes > 0) & (counts[outputs] >= _LEAST)
         # One outlier throws off the rest of its row, and its neighbours.
         scores = scores * (far & ~known)

@@ -171,7 +171,9 @@ class Comparison(dict[str, Fitted]):
         rivals = [
             f for f in self.values() if f is self.leader or (alike and not f.candidate.crowded())
         ]
-        weights = np.exp([fitted.score - self.leader.score for fitted in rivals])
+        # The error of Laplace's method grows with the parameters, and the scores count for less.
+        doubt = max(1.0, self.leader.candidate.count**0.5 / 3)
+        weights = np.exp([(fitted.score - self.leader.score) / doubt for fitted in rivals])
         return average_of([(f.candidate, f.outcome) for f in rivals], weights / weights.sum())
 
 
