@@ -58,13 +58,14 @@ def _table(values: Tensor) -> np.ndarray:
     return values.numpy(force=True).reshape(len(values), -1)
 
 
-def _observed(model: ExactModel) -> np.ndarray:
-    """(n, d): the values that are single outputs, and NaN elsewhere."""
+def _observed(model: ExactModel, *, outliers: bool = False) -> np.ndarray:
+    """(n, d): the ordinary values, or the outliers, that are single outputs; and NaN elsewhere."""
     data = model.data
+    values = data.values.where(model.outliers.view_as(data.values) == outliers, torch.nan)
     if data.directions is None:
-        return _table(data.values)
+        return _table(values)
     picks = (data.directions == 1) & (data.directions.count_nonzero(-1) == 1)[..., None]
-    return _table(data.values[..., None].where(picks, torch.nan).nanmean(1))
+    return _table(values[..., None].where(picks, torch.nan).nanmean(1))
 
 
 def _typical(model: ExactModel) -> Tensor:
@@ -100,6 +101,8 @@ def predictions(
     axes: Any = None,
 ) -> Figure:
     """Each output against one input: the mean, a band, and the data if there is no other input.
+
+    Values that `fit` set aside as outliers are red crosses.
 
     Args:
         model: a model with d outputs, as from `opgp.fit`.
@@ -147,6 +150,7 @@ def predictions(
         points = model.prior.kernel.encode(model.schema.points(x))
     law = model.predict(points := points[points[:, column].argsort()], noisy=noisy)
     curves, seen = [_table(v) for v in (law.mean, *law.interval(level))], _observed(model)
+    outliers = _observed(model, outliers=True)
     new, old = (_table(part)[:, column] for part in (points, known))
     new, old = (inputs[column].restore(part) if inputs else part for part in (new, old))
     outputs = [outputs] if isinstance(outputs, str) else outputs
@@ -161,6 +165,10 @@ def predictions(
             panel.plot(
                 old[present], part(seen[present, i]), ".", color=colour, markersize=2.5, zorder=1
             )
+            if (wild := ~np.isnan(outliers[:, i])).any():
+                panel.plot(
+                    old[wild], part(outliers[wild, i]), "x", color="tab:red", label="outlier"
+                )
         if model.complex:
             panel.legend(lines, ["real", "imaginary"])
         if new.dtype.kind == "M":
@@ -184,7 +192,7 @@ def _position(key: str | int, names: list[str], argument: str) -> int:
 def correlations(model: ExactModel, *, axes: Any = None) -> Figure:
     """Between the outputs at a point: of the signal, averaged over the data, and of learned noise.
 
-    For a complex model it shows their moduli.
+    They are those of the best single model. For a complex model it shows their moduli.
 
     Args:
         model: a model with d outputs, as from `opgp.fit`.
@@ -292,7 +300,8 @@ def calibration(
 def vector_field(model: ExactModel, *, arrows: int = 20, axes: Any = None) -> Figure:
     """The first two outputs as arrows over the first two inputs, on the deviation of that vector.
 
-    The data are in red. Further inputs are held at their medians or commonest levels.
+    The data are in red, and a cross marks each point with an outlier. Further inputs are held at
+    their medians or commonest levels.
 
     Args:
         model: a model with d outputs, as from `opgp.fit`.
@@ -331,6 +340,8 @@ def vector_field(model: ExactModel, *, arrows: int = 20, axes: Any = None) -> Fi
     panel.quiver(east, north, *mean.T, **style)
     step = 1 + len(old) // 300
     panel.quiver(*old[::step, :2].T, *_observed(model)[::step, :2].T, color="tab:red", **style)
+    if (wild := ~np.isnan(_observed(model, outliers=True)[:, :2]).all(1)).any():
+        panel.plot(*old[wild, :2].T, "x", color="tab:red", label="outlier")
     _figure(panel).colorbar(image, ax=panel, label="standard deviation")
     panel.set_xlabel(_input_names(model)[0], **_PLAIN)
     panel.set_ylabel(_input_names(model)[1], **_PLAIN)

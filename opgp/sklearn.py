@@ -117,6 +117,9 @@ class GaussianProcessRegressor(_Regressor):
         noise: known variances, in the units of y². Those that vary by row are better passed to
             `fit`.
         excess_noise: whether to learn a noise covariance on top of the known noise.
+        likelihood: None lets the noise vary with X and sets gross outliers aside, where the data
+            call for that. "gaussian" does neither.
+        average: whether predictions average over the plausible kernels and hyperparameters.
         output_transform: "log" to model log y.
         solver: one from `opgp.solvers`; by default the cheapest exact one.
         max_steps: the limit on the optimiser's steps, as for `opgp.fit`.
@@ -143,11 +146,14 @@ class GaussianProcessRegressor(_Regressor):
         mean: Any = None,
         noise: ArrayLike | None = None,
         excess_noise: bool = True,
+        likelihood: Literal["gaussian"] | None = None,
+        average: bool = True,
         output_transform: Literal["log"] | None = None,
         solver: Solver | None = None,
         max_steps: int = 1000,
     ) -> None:
         self.kernel, self.mean, self.noise, self.excess_noise = kernel, mean, noise, excess_noise
+        self.likelihood, self.average = likelihood, average
         self.output_transform, self.solver, self.max_steps = output_transform, solver, max_steps
 
     def fit(self, X: ArrayLike, y: ArrayLike, noise: ArrayLike | None = None) -> Self:
@@ -177,6 +183,8 @@ class GaussianProcessRegressor(_Regressor):
             mean=self.mean,
             noise=noise,
             excess_noise=self.excess_noise,
+            likelihood=self.likelihood,
+            average=self.average,
             transform=self.output_transform,
             solver=self.solver,
             max_steps=self.max_steps,

@@ -180,6 +180,44 @@ def seasonal(d, complex, nu=0.5):
     return kernels.Separable((line + scaled + rest).double(), coupling), gram
 
 
+def own(d, complex, triangular=False):
+    """A process for each output. If `triangular`, each output takes in those of the later ones."""
+    latents, grams = zip(*(scalar((0.5, 2.5)[a % 2]) for a in range(d)), strict=True)
+    if triangular:
+        kernel = kernels.Triangular(latents, order=range(d)[::-1], complex=complex).double()
+        kernel.loadings.raw_entries.data.normal_(0, 0.7)
+    else:
+        kernel = kernels.OwnKernels(latents).double()
+    kernel.units += torch.rand(d)
+
+    def gram(x1, x2):
+        columns = torch.eye(d, dtype=torch.complex128 if complex and triangular else torch.float64)
+        places = [(d - 1 - a, d - 1 - b) for a in range(d) for b in range(a)]
+        for place, raw in zip(places, kernel.loadings.raw_entries) if triangular else ():  # noqa: B905
+            columns[place] = torch.complex(*raw) if complex else raw[0]
+        pairs = zip(grams, (kernel.units[:, None] * columns).T, strict=True)
+        return sum(kron(k(x1, x2), torch.outer(h, h.conj())) for k, h in pairs)
+
+    return kernel, gram
+
+
+def shared_plus_own(d, complex):
+    """The outputs' own processes act near one place."""
+    (shared, k1), (short, k2), (coupling, b) = scalar(), scalar(0.5), learned(d, complex)
+    bump = kernels.Bump(P * [0.4], 0.3)
+    kernel = kernels.SharedPlusOwn(shared, bump * short, d, complex=complex).double()
+    kernel.kernels[0].coupling = coupling
+    raw = kernel.kernels[1].coupling.raw_factor
+
+    def gram(x1, x2):
+        centre, width = 0.4 + 0.3 * bump.raw_shift, 0.3 * bump.raw_stretch.exp()
+        a1, a2 = (torch.exp(-((x - centre) / width).square().sum(1) / 2) for x in (x1, x2))
+        near = torch.outer(a1, a2) * k2(x1, x2)
+        return kron(k1(x1, x2), b()) + kron(near, raw.flatten().square().diag())
+
+    return kernel, gram
+
+
 KERNELS = {
     "separable": separable,
     "fixed": lambda d, c: fixed(positive(d, complex=c)),
@@ -196,6 +234,8 @@ KERNELS = {
     "complex base": complex_base,
     "composed": composed,
     "seasonal": seasonal,
+    "triangular": lambda d, c: own(d, c, triangular=True),
+    "shared plus own": shared_plus_own,
 }
 
 

@@ -13,6 +13,7 @@ from gpytorch.priors import GammaPrior, LogNormalPrior
 import opgp
 from opgp import kernels, quantum
 from opgp.saving.archive import VERSION
+from tests.averaged import averaged
 from tests.catalogue import normal, points, with_gaps
 from tests.kernels.test_catalogue import CATALOGUE, separable
 from tests.kernels.test_radial import DISTANCES, PROFILES
@@ -65,6 +66,13 @@ def with_noise_sources():
     return opgp.ExactModel(data, separable(2).double()).update(more)
 
 
+def with_derived_column():
+    x = points(14)
+    y = (4 * x).sin() + 0.1 * normal(14, 2)
+    y = torch.cat([y, y.sum(1, keepdim=True) + 3 * x[:, :1]], 1)
+    return opgp.fit(x, y, kernel=stock.RBFKernel())
+
+
 NETWORK = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh())
 MATRICES = 0.1 * torch.arange(16.0).view(4, 2, 2).cos()
 MODELS = {
@@ -99,6 +107,13 @@ MODELS = {
     "noise sources": with_noise_sources,
     "table": table,
     "states": states,
+    "average": lambda: averaged(count=2, aside=True).model,
+    "derived column": with_derived_column,
+    "fitted triangular": lambda: opgp.fit(
+        points(12),
+        normal(12, 2),
+        kernel=kernels.Triangular([stock.RBFKernel(), stock.MaternKernel()], shared_noise=True),
+    ),
 }
 
 

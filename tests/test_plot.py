@@ -8,6 +8,7 @@ from matplotlib import pyplot
 
 import opgp
 from opgp import plot, quantum
+from tests.averaged import OUTLIER, averaged
 from tests.catalogue import normal, points
 from tests.reference import assert_close
 
@@ -90,3 +91,15 @@ def test_calibration_of_a_long_table_is_by_task(series):
         assert [text.get_text() for text in panel.get_legend().get_texts()] == NAMES
         assert all(abs(line.get_ydata() - line.get_xdata()).max() < 0.12 for line in panel.lines)
     assert len(drawn(plot.predictions(model, outputs=NAMES[1]))[0].lines[1].get_ydata()) == 160
+
+
+def test_outliers_are_marked():
+    x = np.linspace(0, 5, 40)
+    y = np.column_stack([np.sin(x), np.cos(x)]) + 0.03 * normal(40, 2).numpy()
+    y[11, 1] = 25
+    first, second = drawn(plot.predictions(opgp.fit(x, y, kernel=MaternKernel(), average=False)))
+    assert [len(line.get_xdata()) for line in (*first.lines[1:], *second.lines[1:])] == [40, 39, 1]
+    assert second.lines[-1].get_xydata().tolist() == [[x[11], 25]]
+    case = averaged(aside=True)
+    (marks,) = drawn(plot.vector_field(case.model, arrows=3))[0].lines
+    assert_close(marks.get_xydata()[0], case.x[OUTLIER[0]])

@@ -107,3 +107,11 @@ def test_the_process_takes_weights_only_if_scikit_learns_does():
     pair = GaussianProcessRegressor(), gaussian_process.GaussianProcessRegressor()
     ours, theirs = (has_fit_parameter(estimator, "sample_weight") for estimator in pair)
     assert ours == theirs
+
+
+def test_outliers_and_the_average_can_be_turned_off():
+    x, y = X[:20, :1], Y[:20, 0] + 20 * (np.arange(20) == 4)
+    default = GaussianProcessRegressor(RBFKernel()).fit(x, y).model_
+    assert default.outliers[4] and default.average is not None
+    plain = GaussianProcessRegressor(RBFKernel(), likelihood="gaussian", average=False).fit(x, y)
+    assert not plain.model_.outliers.any() and plain.model_.average is None

@@ -16,6 +16,8 @@ from .._utils.arrays import require_finite, some
 from .._utils.guards import guarded
 from ..data.observations import Observations
 from ..linalg.matrices import half_solve, semidefinite_root
+from ..linalg.terms import total
+from ..models.average import centred
 from ..models.exact import ExactModel
 from ..models.transforms import log_variances_at_median
 from ..process.latent import Latent, matching_points
@@ -42,12 +44,16 @@ def _mean_known_noise(data: Observations) -> Tensor:
 class Model(BaseModel, FantasizeMixin):
     """A BoTorch model with d correlated outputs, in the units of x and y.
 
+    Its law is that of `model.predict`. Of an average, that is the Gaussian process with the
+    mixture's mean and covariance, and fantasies condition that process.
+
     Args:
         model: a real `ExactModel`, as from `opgp.fit`. Later training does not reach this one.
 
     Attributes:
         noise: the covariance of the noise that a new observation has unless its variances are
-            given, (d, d). It is the learned noise plus the mean of the known noise. Under
+            given, (d, d). It is the learned noise plus the mean of the known noise. Learned
+            noise that varies with x is not in it, and is added at each point. Under
             transform="log" it is that of log y.
 
     Raises:
@@ -68,6 +74,7 @@ class Model(BaseModel, FantasizeMixin):
 
     noise: Tensor
     variances: Tensor  # of the prior, for each output of the process
+    weights: Tensor  # of the processes
     likelihood = None  # FantasizeMixin asks for it
 
     def __init__(self, model: ExactModel) -> None:
@@ -85,18 +92,22 @@ class Model(BaseModel, FantasizeMixin):
                 raise ValueError(
                     "BoTorch needs real outputs, with noise that is drawn anew for each row."
                 )
-            model.process.conditioning()
-            self.process = model.process.snapshot().detach()
+            posteriors = model.posteriors
+            for process in posteriors.processes:
+                process.conditioning()
+            self.processes: Any = nn.ModuleList(p.snapshot().detach() for p in posteriors.processes)
+            self.weights = nn.Buffer(problem.x.new_tensor(posteriors.weights))
+            self._factored: Any = None  # nothing here is trained, so the factorizations are kept
             variances = model.prior.predict(some(problem.x, 50)).variance
             self.variances = nn.Buffer(variances.mean(0).flatten())
-            learned = [noise_at(source, problem.x, data.d).mean(0) for source in data.sources]
-            self.noise = nn.Buffer(sum(learned, _mean_known_noise(data).to(variances)))
+            learned, known = self._learned_noise(problem.x[[0, 0]]), _mean_known_noise(data)
+            self._varies = len(learned) > 1
+            self.noise = nn.Buffer(known.to(variances) + (0 if self._varies else learned[0]))
         self.log = model.transform == "log"
         self.fantasies: Fantasies | None = None
         self._outputs = list(range(data.d))  # those of the process that this model shows
         # The number of rows over which known noise was averaged, or None if there is none.
         self._averaged = int(data.observed.sum()) / data.d if data.has_known_noise else None
-        self._factored: Any = None  # nothing here is trained, so the factorization is kept
 
     @property
     def num_outputs(self) -> int:
@@ -113,8 +124,9 @@ class Model(BaseModel, FantasizeMixin):
         """All observed points, laid out as by `SingleTaskGP`.
 
         The shape is (*batch_shape, n, p) for one output, and (*batch_shape, d, n, p) for several.
+        Rows without a value that is modelled, such as pasted copies, are left out.
         """
-        x = self._given.problem.data.x.detach().to(self.noise)
+        x = self._data.x.detach().to(self.noise)
         x = x if self.fantasies is None else joined(x, self.fantasies.x)
         x = x.unsqueeze(-3).expand(*self.batch_shape, self.num_outputs, -1, -1)
         return (x.squeeze(-3),)
@@ -123,9 +135,10 @@ class Model(BaseModel, FantasizeMixin):
     def train_targets(self) -> Tensor:
         """The values at `train_inputs`, (*batch_shape, n) or (*batch_shape, d, n), with NaN gaps.
 
-        They are in the units of y. A model whose data have `directions` lacks this attribute.
+        They are in the units of y, and outliers are gaps. A model whose data have `directions`
+        lacks this attribute.
         """
-        data = self._given.problem.data
+        data = self._data
         if data.directions is not None:
             raise AttributeError("train_targets")
         y = data.values.detach().to(self.noise)
@@ -148,8 +161,8 @@ class Model(BaseModel, FantasizeMixin):
         Args:
             X: (..., m, p). Its batch axes broadcast with `batch_shape`.
             output_indices: the outputs to keep, by default all d.
-            observation_noise: True adds `noise`. Variances in the units of y², which broadcast to
-                (..., m, d), are added in its place.
+            observation_noise: True adds the model's noise at X. Variances in the units of y²,
+                which broadcast to (..., m, d), are added in its place.
             posterior_transform: applied to the result.
 
         Returns:
@@ -186,7 +199,7 @@ class Model(BaseModel, FantasizeMixin):
             X: the points, (..., n, p).
             Y: the values, (..., n, d). The batch axes of all arguments and of this model broadcast.
             noise: variances in the units of y², which broadcast to (..., n, d). They are all the
-                noise that Y has. By default it has the model's `noise`.
+                noise that Y has. By default it has the model's noise at X.
             **_: further options of BoTorch, which are ignored.
 
         Returns:
@@ -202,7 +215,7 @@ class Model(BaseModel, FantasizeMixin):
             )
         y = Y.to(x).log() if self.log else Y.to(x)
         require_finite(y, "log Y" if self.log else "Y", "for gaps, use ExactModel.update")
-        blocks = self._noise_blocks(noise, "noise", n, lambda: self._conditioned(x)[0])
+        blocks = self._noise_blocks(noise, "noise", x, lambda: self._conditioned(x)[0])
         shapes = x.shape[:-2], y.shape[:-2], blocks.shape[:-3], self.batch_shape
         batch = torch.broadcast_shapes(*shapes)
         values = y.expand(*batch, -1, -1).flatten(-2)[..., None]
@@ -210,7 +223,8 @@ class Model(BaseModel, FantasizeMixin):
         result.fantasies = new if self.fantasies is None else self.fantasies.then(new)
         if self._averaged is not None:  # the mean of known noise takes in the new rows
             result._averaged = self._averaged + n
-            result.noise = (self._averaged * self.noise + blocks.sum(-3)) / result._averaged
+            added = n * self.noise if noise is None else blocks.sum(-3)
+            result.noise = (self._averaged * self.noise + added) / result._averaged
         return result
 
     def subset_output(self, idcs: list[int]) -> "Model":
@@ -234,11 +248,35 @@ class Model(BaseModel, FantasizeMixin):
     # The law, on the modelled scale
 
     @property
-    def _given(self) -> Any:
+    def _given(self) -> list[Any]:
+        """The conditioning of each process."""
         if self._factored is None:
             with torch.no_grad():
-                self._factored = self.process.conditioning()
+                self._factored = [process.conditioning() for process in self.processes]
         return self._factored
+
+    @property
+    def _data(self) -> Observations:
+        data = self._given[0].problem.data
+        return data.take(data.observed.any(1))
+
+    def _learned_noise(self, x: Tensor) -> Tensor:
+        """Of all outputs at points (m, p): (m, d, d), or (1, d, d) if it does not vary."""
+        d = len(self.variances)
+        blocks = (
+            weight * noise_at(source, x, d)
+            for weight, given in zip(self.weights, self._given, strict=True)
+            for source in given.problem.data.sources
+        )
+        return sum(blocks, x.new_zeros(1, d, d))
+
+    def _latents(self, x: Tensor) -> tuple[list[Latent], list[Tensor]]:
+        """Each process at points (m, p), and its mean there, (m, d)."""
+        first, d = self._given[0].problem, len(self.variances)
+        points = matching_points(x, first.x, first.kernel, "X")
+        latents = [Latent([given.problem.kernel], points, given) for given in self._given]
+        pairs = zip(self._given, latents, strict=True)
+        return latents, [g.problem.mean.at(points, d) + part.mean()[..., 0] for g, part in pairs]
 
     def _checked(self, indices: Sequence[int]) -> list[int]:
         d = self.num_outputs
@@ -255,15 +293,17 @@ class Model(BaseModel, FantasizeMixin):
 
     def _law(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Of all outputs, before fantasies: the mean (..., md, 1) and covariance (..., md, md)."""
-        problem, batch = self._given.problem, x.shape[:-2]
-        m, d = x.shape[-2], len(self.variances)
+        batch, m, d = x.shape[:-2], x.shape[-2], len(self.variances)
         if not m:
             return x.new_zeros(*batch, 0, 1), x.new_zeros(*batch, 0, 0)
         require_finite(x, "X", "it must be finite")
-        points = matching_points(x.flatten(end_dim=-2), problem.x, problem.kernel, "X")
-        latent = Latent([problem.kernel], points, self._given)
-        mean = problem.mean.at(points, d) + latent.mean()[..., 0]
-        return mean.reshape(*batch, m * d, 1), latent.covariance(m).reshape(*batch, m * d, m * d)
+        latents, means = self._latents(x.flatten(end_dim=-2))
+        each = [latent.covariance(m).reshape(*batch, m * d, m * d) for latent in latents]
+        if len(each) == 1:
+            return means[0].reshape(*batch, m * d, 1), each[0]
+        mean, apart = centred(self.weights, [part.reshape(*batch, m * d) for part in means])
+        within = total(w * part for w, part in zip(self.weights, each, strict=True))
+        return mean[..., None], within + apart @ apart.mT
 
     def _root(self, covariance: Tensor, cells: list[int]) -> Tensor:
         """Rounding is relative to the prior's variances, so any jitter is too."""
@@ -289,12 +329,16 @@ class Model(BaseModel, FantasizeMixin):
         return mean[..., 0].unflatten(-1, (x.shape[-2], self.num_outputs)), covariance
 
     def _noise_blocks(
-        self, variances: Tensor | None, name: str, m: int, mean: Callable[[], Tensor]
+        self, variances: Tensor | None, name: str, x: Tensor, mean: Callable[[], Tensor]
     ) -> Tensor:
-        """The noise at each of m points, (..., m, d, d). `mean` gives the model's mean there."""
-        d = self.num_outputs
+        """The noise at each point of x, (..., m, d, d). `mean` gives the model's mean there."""
+        m, d = x.shape[-2], self.num_outputs
         if variances is None:
-            return self.noise.unsqueeze(-3).expand(*self.noise.shape[:-2], m, d, d)
+            blocks = self.noise.unsqueeze(-3).expand(*self.noise.shape[:-2], m, d, d)
+            if not self._varies:
+                return blocks
+            learned = self._learned_noise(x.flatten(end_dim=-2)).unflatten(0, x.shape[:-1])
+            return blocks + between(learned, self._outputs, self._outputs)
         variances = torch.atleast_2d(variances.to(self.noise))
         if variances.shape[-2] not in (1, m) or variances.shape[-1] not in (1, d):
             raise ValueError(
@@ -309,18 +353,18 @@ class Model(BaseModel, FantasizeMixin):
     def _gaussian(
         self, X: Tensor, indices: list[int] | None, noise: bool | Tensor
     ) -> GaussianPosterior:
-        m, d = X.shape[-2], self.num_outputs
-        mean, covariance = self._conditioned(X.to(self.noise))
+        x, m, d = X.to(self.noise), X.shape[-2], self.num_outputs
+        mean, covariance = self._conditioned(x)
         if isinstance(noise, Tensor) or noise:
             given = noise if isinstance(noise, Tensor) else None
-            blocks = self._noise_blocks(given, "observation_noise", m, lambda: mean)
+            blocks = self._noise_blocks(given, "observation_noise", x, lambda: mean)
             covariance = covariance + _block_diagonal(blocks)
         kept = list(range(d)) if indices is None else self._checked(indices)
         cells = cells_of(range(m), kept, d)
         root = self._root(between(covariance, cells, cells), [self._outputs[i] for i in kept] * m)
         return GaussianPosterior(mean[..., kept].to(X), root.to(X))
 
-    # Models that derive from one another share their process and their tensors, so each takes
+    # Models that derive from one another share their processes and their tensors, so each takes
     # its own copies before it is converted or loaded.
 
     def _copy(self) -> "Model":
@@ -331,9 +375,10 @@ class Model(BaseModel, FantasizeMixin):
         return result
 
     def _unshare(self) -> None:
-        values = {id(p): nn.Parameter(p.detach().clone(), False) for p in self.process.parameters()}
-        self.process, self._factored = copy.deepcopy(self.process, values).detach(), None
-        self.noise, self.variances = self.noise.clone(), self.variances.clone()
+        values = {id(p): nn.Parameter(p.detach().clone(), False) for p in self.parameters()}
+        self.processes, self._factored = copy.deepcopy(self.processes, values), None
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            setattr(self, name, buffer.clone())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "Model":
         self._unshare()

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from .._utils.guards import guarded
 from ..linalg.matrices import half_solve, white_noise
+from ..linalg.terms import total
+from ..models.average import centred
+from ..process.process import GaussianProcess
 from .fantasies import between, joined
 from .model import Model
 
@@ -37,28 +40,51 @@ def draw_paths(
             "opgp draws its own paths. Of prior_sampler and update_strategy it takes only "
             "prior_sampler=partial(draw_kernel_feature_paths, num_features=...)."
         )
-    count = sample_shape.numel()
+    model, count = model._copy(), sample_shape.numel()
+    frequencies = -(features // 2 // -len(model.processes))  # the processes share them
+    each = [_draws(process, count, frequencies) for process in model.processes]
+    return ModelPaths(model, _blended(model, each, count) if each[1:] else each[0], sample_shape)
+
+
+def _draws(process: GaussianProcess, count: int, frequencies: int) -> Draws:
     try:
-        draws = model.process.sample_paths(count, features=features // 2)
+        return process.sample_paths(count, features=frequencies)
     except ValueError:
-        if features < 2 or not count:
+        if frequencies < 1 or not count:
             raise
-        draws = model.process.sample_paths(count, anchors=_anchors(model))
-    return ModelPaths(model._copy(), draws, sample_shape)
+        return process.sample_paths(count, anchors=_anchors(process))
+
+
+def _blended(model: Model, each: list[Draws], count: int) -> Draws:
+    """Draws of the Gaussian process with the mean and the covariance of the average."""
+    shifts = white_noise(len(each), count, like=model.weights, generator=None)
+
+    def draws(x: Tensor) -> Tensor:
+        means = model._latents(x)[1]
+        mean, apart = centred(model.weights, means)
+        within = total(
+            scale * (draw(x).reshape(count, *mean.shape) - own)
+            for scale, draw, own in zip(model.weights.sqrt(), each, means, strict=True)
+        )
+        return mean + within + (apart @ shifts).movedim(-1, 0)
+
+    return draws
 
 
 @torch.no_grad()
-def _anchors(model: Model) -> Tensor:
+def _anchors(process: GaussianProcess) -> Tensor:
     """Points that fill a box around the data so well that paths keep their variance within it."""
-    x = model._given.problem.x
+    given = process.conditioning()
+    assert given is not None
+    x = given.problem.x
     low, high = x.aminmax(dim=0)
     unit = torch.quasirandom.SobolEngine(x.shape[1], scramble=True, seed=0)
     spread = unit.draw(_ANCHORS[-1] + _TRIAL, dtype=torch.float64).to(x)
     points = low + (high - low) * (1.5 * spread - 0.25)
     trial, generator = points[-_TRIAL:], torch.Generator().manual_seed(0)
-    wanted = model.process.predict(trial).variance.reshape(_TRIAL, -1)
+    wanted = process.predict(trial).variance.reshape(_TRIAL, -1)
     for count in _ANCHORS:
-        paths = model.process.sample_paths(_TRIAL, anchors=points[:count], generator=generator)
+        paths = process.sample_paths(_TRIAL, anchors=points[:count], generator=generator)
         kept = (paths(trial).var(0).reshape(_TRIAL, -1) / wanted)[wanted > 0].mean()
         if not kept < _KEPT:
             return points[:count]

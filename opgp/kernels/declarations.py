@@ -13,8 +13,9 @@ from ..saving import declare
 from ..saving.stock import children, listed
 from . import distances, profiles
 from .algebra import Congruence, InUnits, Modulated, Scaled, Signed, Sum, Warped
+from .bump import Bump
 from .categorical import Categorical
-from .couplings import Fixed, Grouped, Isotropic, TensorProduct
+from .couplings import Fixed, Grouped, Isotropic, Lifted, TensorProduct
 from .covariance import Coupling, Covariance
 from .cross import Convolved, MultivariateMatern, SpectralMixture
 from .factored import Factored
@@ -25,11 +26,13 @@ from .lines import Fading, Lines
 from .maps import CompletelyPositive, Resolvent, Szego
 from .means import Mean
 from .mixing import AffineMixing, OrthogonalMixing, VaryingMixing, Views
+from .own import Loadings, OwnKernels, SharedPlusOwn, Triangular, TriangularNoise
 from .radial.kernel import DistanceKernel, Radial
 from .seasons import Season, Trend
 from .separable import Separable
 from .spaces import Basis, FunctionSpace, Grid, quadrature
 from .stock import Stock
+from .varying import VaryingNoise
 
 
 def as_first_given(build: Callable[[Tensor], Any], covariance: Tensor) -> Any:
@@ -73,6 +76,17 @@ def _spectral(d: int, couplings: list[Any], columns: int, complex: bool, **kwarg
     return kernel
 
 
+def _summands(kernel: Sum) -> list[Any]:
+    return [part for name, part in children(kernel).items() if name.isdigit()]
+
+
+def _shared_plus_own(shared: Any, own: Any, **kwargs: Any) -> SharedPlusOwn:
+    """From its two whole summands, which `start` may have wrapped."""
+    kernel = SharedPlusOwn.__new__(SharedPlusOwn)
+    Sum.__init__(kernel, shared, own, **kwargs)
+    return kernel
+
+
 def _fourier(kind: type) -> Callable[..., Any]:
     return lambda covariance, frequencies=None: as_first_given(
         lambda matrix: kind(matrix, frequencies=frequencies), covariance
@@ -90,6 +104,10 @@ declare(
     settings={"assigned": "_assigned"},
     rank=lambda c: c.rank if c.rank < c.d else None,
 )
+declare(VaryingNoise, free=("scale",), settings={"assigned": "_assigned"})
+declare(Lifted, transform=_unpacked("raw_transform"))
+declare(Loadings)
+declare(TriangularNoise, free=("units",))
 declare(Fixed, _fixed, omit=("raw_matrix",), matrix=_unpacked("raw_matrix"))
 declare(Isotropic, start=attrgetter("share"))
 declare(TensorProduct, factors=listed("factors"))
@@ -122,7 +140,18 @@ for _kind in CurlFree, DivergenceFree, WithGradients:
 for _kind in CompletelyPositive, Resolvent:
     declare_kernel(_kind, _kind.from_kraus, kraus=_unpacked("raw_kraus"))
 declare_kernel(Szego, h=_unpacked("raw_h"))
-declare_kernel(Sum, kernels=lambda k: [part for n, part in children(k).items() if n.isdigit()])
+declare_kernel(Sum, kernels=_summands)
+declare_kernel(
+    SharedPlusOwn, _shared_plus_own, shared=lambda k: _summands(k)[0], own=lambda k: _summands(k)[1]
+)
+declare_kernel(OwnKernels, free=("units",), latents=listed("latents"))
+declare_kernel(
+    Triangular,
+    free=("units",),
+    latents=listed("latents"),
+    order=attrgetter("loadings.order"),
+    complex=attrgetter("loadings.complex"),
+)
 declare_kernel(Lattice, Lattice.from_patches)
 declare_kernel(SpectralMixture, _spectral, free=("peaks", "units"), couplings=listed("couplings"))
 declare_kernel(Views, views=_function_or(attrgetter("columns")))
@@ -138,6 +167,7 @@ declare_kernel(
 declare(Categorical)
 declare(Lines, free=("signs",), frequencies=attrgetter("signs"))
 declare(Trend)
+declare(Bump, centre=attrgetter("origin"), width=attrgetter("unit"))
 declare(Season, period=None, smoothness=None)
 declare(Fading, free=("width",), high=lambda k: k.low + k.width)
 for _kind in profiles.Mixture, profiles.Product:

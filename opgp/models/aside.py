@@ -12,9 +12,11 @@ from ..process.prediction import Prediction
 
 @dataclass(frozen=True)
 class Aside:
-    """Attributes:
-    outliers: (n, q), boolean.
-    originals: (n,), for each row the first one that is its exact copy, as a rule itself.
+    """Which values of a table are not modelled.
+
+    Attributes:
+        outliers: (n, q), boolean.
+        originals: (n,), for each row the first one that is its exact copy, as a rule itself.
     """
 
     outliers: Tensor

@@ -1,5 +1,6 @@
 """Predictions that average over several models of the same data."""
 
+import math
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -19,9 +20,13 @@ from ..process.binding import contents_of, is_same, kept
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..solvers import Solver
-from ..solvers.exact import exactly
+from ..solvers.choice import as_solver
+from ..solvers.exact import Exact
 
 _NEGLIGIBLE = 1e-3  # a weight
+
+Weights = Sequence[Any]
+"""Numbers, or scalar tensors where they depend on data that need gradients."""
 
 
 class Parts(gpytorch.Module):
@@ -49,8 +54,10 @@ class Parts(gpytorch.Module):
 class Average:
     """Models that nothing changes any more, and how plausible each is.
 
-    Attributes:
-        members: the models.
+    `fit` makes it. The arguments are kept as attributes.
+
+    Args:
+        members: the models, each with a `kernel`, a `mean` and a learned `noise`.
         weights: their probabilities, given the data on which they were weighed.
         densities: the log density of those data under each.
         values: the number of those data.
@@ -60,6 +67,7 @@ class Average:
         self, members: list[Parts], weights: list[float], densities: list[float], values: int
     ) -> None:
         valid = len(members) == len(weights) == len(densities) > 0 and min(weights) > 0
+        valid = valid and all(map(math.isfinite, [*weights, *densities, values]))
         if not valid or not all(isinstance(member, Parts) for member in members):
             raise ValueError("an average needs a positive weight and a density for each member")
         self.members, self.weights, self.densities = members, weights, densities
@@ -83,13 +91,29 @@ class Average:
         ]
         weights = torch.tensor(self.weights, dtype=torch.float64, device="cpu")
         if int(data.observed.sum()) != self.values:
-            with torch.no_grad():
-                densities = [exactly(p.conditioning(), "An average").log_prob() for p in processes]
-            gains = weights.new_tensor(densities) - weights.new_tensor(self.densities)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and is_tracked(data)):
+                densities = torch.stack([_density(process, solver) for process in processes])
+            gains = densities - weights.new_tensor(self.densities)
             weights = (weights.log() + gains).softmax(0)
         live = weights >= _NEGLIGIBLE
-        shares = (weights[live] / weights[live].sum()).tolist()
-        return Posteriors(shares, [processes[i] for i in live.nonzero()[:, 0].tolist()])
+        shares = weights[live] / weights[live].sum()
+        return Posteriors(
+            shares.unbind() if shares.requires_grad else shares.tolist(),
+            [processes[i] for i in live.nonzero()[:, 0].tolist()],
+        )
+
+
+def is_tracked(data: Observations) -> bool:
+    return any(tensor.requires_grad for tensor in data.tensors)
+
+
+def _density(process: GaussianProcess, solver: Solver | None) -> Tensor:
+    """Of its data. An exact solver has it from the factorization that predictions will use."""
+    data = process.data
+    assert data is not None
+    if not torch.is_grad_enabled() and isinstance(given := process.conditioning(), Exact):
+        return torch.tensor(given.log_prob(), dtype=torch.float64, device="cpu")
+    return as_solver(solver).log_prob(process.problem(data)).to("cpu", torch.float64)
 
 
 class Averaged(NamedTuple):
@@ -117,30 +141,42 @@ def _state(model: Any) -> list[Any]:
 
 
 class Posteriors:
-    """Processes with weights that sum to 1."""
+    """The posteriors over which a model's predictions average.
 
-    def __init__(self, weights: list[float], processes: list[GaussianProcess]) -> None:
+    Args:
+        weights: k probabilities that sum to 1. It is kept as an attribute.
+        processes: the k posterior `GaussianProcess`es. It is kept as an attribute.
+    """
+
+    def __init__(self, weights: Weights, processes: list[GaussianProcess]) -> None:
         self.weights, self.processes = weights, processes
 
     def law(self, predict: Callable[[GaussianProcess], Prediction]) -> Prediction:
         return blend(self.weights, [predict(process) for process in self.processes])
 
 
-def blend(weights: list[float], laws: list[Prediction]) -> Prediction:
+def centred(weights: Tensor, means: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The weighted mean of k tensors, and a root (..., k) of their covariance."""
+    each = torch.stack(list(means), -1)
+    mean = means[0] + ((each - each[..., :1]) * weights).sum(-1)  # exact where they agree
+    return mean, (each - mean[..., None]) * weights.sqrt()
+
+
+def blend(weights: Weights, laws: list[Prediction]) -> Prediction:
     """The Gaussian law with the mean and the covariance of this mixture."""
     first = laws[0]
     if len(laws) == 1:
         return first
-    shares, means = first._mean.real.new_tensor(weights), torch.stack([p._mean for p in laws], -1)
-    mean = first._mean + ((means - means[..., :1]) * shares).sum(-1)  # exact where they agree
-    apart = (means - mean[..., None]) * shares.sqrt()
+    shares = torch.stack([torch.as_tensor(w, dtype=torch.float64, device="cpu") for w in weights])
+    shares = shares.to(first._mean.real)
+    mean, apart = centred(shares, [law._mean for law in laws])
 
     def covariance(extent: Extent) -> Tensor:
-        within = total(w * law._covariance(extent) for w, law in zip(weights, laws, strict=True))
+        within = total(w * law._covariance(extent) for w, law in zip(shares, laws, strict=True))
         return within + outer(apart, apart, extent)
 
     def draw(count: int, generator: torch.Generator | None) -> Tensor:
-        pairs = zip(weights, laws, strict=True)
+        pairs = zip(shares, laws, strict=True)
         within = total(w**0.5 * law._draw(count, generator) for w, law in pairs)
         *batch, m = first._points
         loadings = apart.view(*batch, m * mean.shape[1], len(laws))
@@ -150,7 +186,7 @@ def blend(weights: list[float], laws: list[Prediction]) -> Prediction:
     return Prediction(mean, covariance, draw, shape=first._shape, batch=first._points)
 
 
-def blend_parts(weights: list[float], each: list[dict[str, Prediction]]) -> dict[str, Prediction]:
+def blend_parts(weights: Weights, each: list[dict[str, Prediction]]) -> dict[str, Prediction]:
     """Named parts of several models. Where a model lacks one, that part is zero."""
     like = each[0]["mean"]
 

@@ -15,9 +15,12 @@ from ..data.observations import NoiseSource, Observations
 from ..data.schema import Schema
 from ..kernels import as_operator_kernel
 from ..kernels.declarations import as_first_given
+from ..kernels.means import Mean
 from ..saving import declare
 from ..saving.labels import label
 from ..saving.registry import BY_CLASS
+from .aside import Aside
+from .average import Average, Parts
 from .exact import ExactModel
 from .likelihood import GaussianNoise, StockNoise
 from .linear import LinearMean
@@ -61,18 +64,29 @@ def _model(
     levels: Tensor | None = None,
     search: Any = None,
     index: Any = None,
+    aside: Aside | None = None,
+    average: Average | None = None,
 ) -> ExactModel:
     """The first four arguments are in the order in which `load` takes the user's own parts."""
     if not isinstance(schema, Schema) or not isinstance(solver, solvers.Solver | None):
         raise TypeError("the schema or the solver is of another type")
+    if not isinstance(aside, Aside | None) or not isinstance(average, Average | None):
+        raise TypeError("what is set aside, or the average, is of another type")
     if index is not None and len(index) != len(data):
         raise ValueError("the index needs one label for each row")
     options = {"transform": transform, "solver": solver, "levels": levels}
     model = ExactModel(data, kernel, mean=mean, likelihood=likelihood, **options).train(training)
     model.schema, model.search, model.index = schema, search, index
+    model.set_aside(aside)
     if fitted:
-        model.mark_fitted(search, [])
+        model.mark_fitted(search, [], average)
     return model
+
+
+def _member(kernel: Any, mean: Any, noise: Any, sources: list[nn.Module]) -> Parts:
+    if not isinstance(kernel, Kernel) or not isinstance(mean, Mean):
+        raise TypeError("a member of an average needs a kernel and a mean")
+    return Parts(kernel, mean, noise, sources).eval()  # type: ignore[arg-type]
 
 
 def _solver(model: ExactModel) -> Any:
@@ -102,7 +116,17 @@ def probe(model: ExactModel, x: Tensor | None) -> dict[str, Tensor]:
     return {"x": x, "kernel": values, "mean": mean(x)}
 
 
-declare(ExactModel, _model, probe=probe, solver=_solver, fitted=attrgetter("detached"))
+declare(
+    ExactModel,
+    _model,
+    probe=probe,
+    solver=_solver,
+    fitted=attrgetter("detached"),
+    average=attrgetter("average"),
+)
+declare(Aside)
+declare(Average)
+declare(Parts, _member, is_copy=True, sources=lambda parts: list(parts.sources))
 declare(
     Observations,
     _observations,

@@ -1,20 +1,16 @@
-"""The GPyTorch model."""
+"""The model that `fit` returns: its predictions, and new data."""
 
-import copy
 import math
 import os
 from typing import Any, Literal
 
-import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_tensor
 from .._utils.guards import guarded
-from .._utils.modules import independent_copy, without_cycle
+from .._utils.modules import independent_copy
 from ..data.groups import as_groups
 from ..data.observations import (
     NoiseSource,
@@ -23,36 +19,21 @@ from ..data.observations import (
     concatenate,
     observations_of,
 )
-from ..data.schema import Labels, Schema
-from ..kernels import as_operator_kernel
-from ..kernels.means import MeanLike, as_mean
-from ..linalg.matrices import mm
+from ..data.schema import Labels
 from ..process.components import predict_components
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..saving import save
-from ..solvers import Report, Solver
 from ..solvers.choice import as_solver
 from ..solvers.exact import exactly
-from .aside import Aside, without
-from .average import Average, Averaged, Posteriors, blend_parts
+from .aside import without
+from .average import blend_parts
 from .held_out import fill_gaps, leave_one_out
-from .likelihood import (
-    GaussianNoise,
-    ScalarTargets,
-    StockNoise,
-    TargetCovariance,
-    VectorTargets,
-    check_likelihood,
-    default_noise,
-)
-from .linear import Coefficients, LinearMean, named_mean
+from .linear import Coefficients, LinearMean
 from .summary import describe_model
+from .trainable import TrainableModel, with_noise
 from .transforms import (
-    MAX_ROUNDS,
     LogNormalPrediction,
-    fitted_levels,
-    have_settled,
     log_of,
     log_variances_at_median,
     picks_outputs,
@@ -60,7 +41,7 @@ from .transforms import (
 
 
 @guarded
-class ExactModel(gpytorch.models.ExactGP):
+class ExactModel(TrainableModel):
     """Data, a prior and learned noise. `opgp.fit` returns one; it also trains in GPyTorch's loop.
 
     Args:
@@ -94,152 +75,6 @@ class ExactModel(gpytorch.models.ExactGP):
         torch.Size([5, 2])
     """
 
-    def __init__(
-        self,
-        data: Observations,
-        kernel: Kernel,
-        *,
-        mean: MeanLike | Literal["linear"] = None,
-        likelihood: Likelihood | None = None,
-        transform: Literal["log"] | None = None,
-        solver: Solver | None = None,
-        levels: ArrayLike | None = None,
-    ) -> None:
-        if not isinstance(data, Observations):
-            raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
-        if not len(data):
-            raise ValueError("Nothing is observed: x and y have no rows.")
-        if transform not in (None, "log"):
-            raise ValueError(f'transform must be None or "log", not {transform!r}.')
-        if type(self).forward is not ExactModel.forward:
-            raise TypeError(
-                "predict would not see an overridden forward. Put a network in front of the "
-                "kernel with kernel.warp(network), and pass a mean as mean=."
-            )
-        as_operator_kernel(kernel)
-        data = data.following(kernel)
-        if isinstance(mean, str):
-            mean = named_mean(mean, log_of(data) if transform else data, kernel)
-        prior = GaussianProcess(kernel, mean=mean)
-        problem = prior.problem(data)
-        is_complex = data.dtype.is_complex or prior.kernel.output_space(problem.x).complex
-        if transform and is_complex:
-            raise ValueError('transform="log" needs real y and a real kernel.')
-        if likelihood is None:
-            likelihood = default_noise(
-                prior.kernel, log_of(data) if transform else data, problem.dtype, is_complex
-            )
-        check_likelihood(likelihood, data, is_complex)
-        super().__init__(data.x, data.y, likelihood)
-        without_cycle(self)
-        self.kernel, self.mean = kernel, as_mean(prior.mean)
-        self.noise_modules = nn.ModuleList(source.module for source in data.sources)
-        self.complex, self.transform, self.solver = is_complex, transform, solver
-        self.search: Any = None
-        self.schema = Schema()
-        self._originals: tuple[nn.Module, ...] = ()  # of noise_modules, if those are copies
-        self.detached = False
-        self.aside: Aside | None = None
-        self._averaged: Averaged | None = None
-        self._set_data(data, None if levels is None else _as_levels(levels, data))
-
-    def _set_data(self, data: Observations, levels: Tensor | None = None) -> None:
-        """`levels` may cover only the first rows. Those of the others are estimated."""
-        self.data, self.train_inputs, self.train_targets = data, (data.x,), data.y
-        self.index: Any = None  # pandas' labels of the rows, until the data change
-        self.aside = self.aside and self.aside.fitted_to(data)
-        self._set_levels(None)
-        if not (self.transform and data.has_known_noise):
-            return
-        given = data.y[:0].detach() if levels is None else levels
-        current = torch.cat([given, data.y.detach()[len(given) :]])
-        self._set_levels(current)
-        for _ in range(MAX_ROUNDS if len(given) < len(data) else 0):
-            found = torch.cat([given, fitted_levels(self.process, data)[len(given) :]])
-            self._set_levels(found)
-            if have_settled(found, current):
-                break
-            current = found
-
-    def _set_levels(self, levels: Tensor | None) -> None:
-        kept = self.data if self.aside is None else without(self.data, self.aside.mask)
-        self.levels, self._modelled = levels, log_of(kept, levels) if self.transform else kept
-        self._posteriors: Posteriors | None = None
-        self._processes: tuple[tuple, GaussianProcess, GaussianProcess] | None = None
-
-    def set_aside(self, aside: Aside | None) -> None:
-        """Marks the values that stay in `data` but are not modelled. `fit` calls it.
-
-        Args:
-            aside: the outliers and the pasted rows, or None for none.
-        """
-        if aside is not None or self.aside is not None:
-            self.aside = aside and aside.fitted_to(self.data)
-            self._set_levels(self.levels)
-
-    @property
-    def outliers(self) -> Tensor:
-        """Which values `fit` set aside as gross outliers, as booleans shaped like y."""
-        aside = self.aside or Aside.nothing(self.data)
-        return aside.outliers.reshape(len(self.data), *self.data.row_shape).clone()
-
-    @property
-    def average(self) -> Average | None:
-        """The models behind `posteriors`, or None if there is only this one."""
-        held = self._averaged if self.detached else None
-        return held.average if held and held.holds_for(self) else None
-
-    @property
-    def posteriors(self) -> Posteriors:
-        """The processes that predictions average over, with their weights.
-
-        They are those that `fit` found plausible, for as long as the model is as `fit` left it.
-        Once it is trained further, or a parameter is changed, there is only its own `process`.
-        """
-        if (average := self.average) is None:
-            return Posteriors([1.0], [self.process.detach() if self.detached else self.process])
-        if self._posteriors is None:
-            self._posteriors = average.given(self._modelled, self.complex, self.solver)
-        return self._posteriors
-
-    @property
-    def learned_noise(self) -> nn.Module | None:
-        """Called with a dtype, it gives the (d, d) covariance."""
-        if isinstance(self.likelihood, GaussianNoise):
-            return self.likelihood.covariance
-        return StockNoise(self.likelihood, torch.Size([1, *self.data.y.shape[1:]]))
-
-    def _prior_and_posterior(self) -> tuple[GaussianProcess, GaussianProcess]:
-        parts = (
-            self.kernel,
-            self.mean,
-            self.likelihood,
-            self.likelihood.noise_covar if isinstance(self.likelihood, GaussianNoise) else None,
-            self.solver,
-        )
-        if self._processes is None or self._processes[0] != parts:
-            prior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
-            data = _with_noise(self._modelled, self.learned_noise)
-            self._processes = parts, prior, prior.given(data, solver=self.solver)
-        return self._processes[1:]
-
-    @property
-    def prior(self) -> GaussianProcess:
-        """The prior `GaussianProcess`, which shares the model's parameters."""
-        return self._prior_and_posterior()[0]
-
-    @property
-    def process(self) -> GaussianProcess:
-        """The posterior, which shares the model's parameters. Under a transform, that of log y."""
-        return self._prior_and_posterior()[1]
-
-    @property
-    def report(self) -> Report:
-        """Which solver serves the model, and why."""
-        report = self.process.report
-        assert report is not None
-        return report
-
     @property
     @torch.no_grad()
     def coefficients(self) -> Coefficients:
@@ -253,34 +88,6 @@ class ExactModel(gpytorch.models.ExactGP):
         assert given is not None
         return self.mean.coefficients(given, self.schema)
 
-    def log_prob(self) -> Tensor:
-        """The log marginal likelihood of y, in total and in the units of y.
-
-        Returns:
-            A scalar, differentiable in the parameters.
-        """
-        assert self.process.data is not None
-        return self._density(self.process.data)
-
-    def _density(self, data: Observations, y: ArrayLike | None = None) -> Tensor:
-        """The log density of `data`, which is on the modelled scale, or of y in its place."""
-        if y is not None and y is not self.data.y:
-            y = as_tensor(y, "y").to(data.y.device)
-            if self.complex and not y.is_complex() and y.numel() == 2 * data.y.numel():
-                y = torch.view_as_complex(y.reshape(*data.y.shape, 2))
-            y = y.flatten(1) if y.ndim > 2 else y
-            if y.shape != data.y.shape:
-                raise ValueError(
-                    f"y has shape {tuple(y.shape)}; the model's has {tuple(data.y.shape)}."
-                )
-            if self.aside is not None:
-                y = y.masked_fill(self.aside.mask.view(y.shape), torch.nan)
-            if not torch.equal(y.isfinite(), data.y.isfinite()):
-                raise ValueError("y has other gaps than the model's data; use set_train_data.")
-            data = data.replace(y=log_of(self.data.replace(y=y)).y if self.transform else y)
-        density = self.prior.log_prob(data, solver=self.solver)
-        return density - data.y.nansum() if self.transform else density
-
     def predict(
         self,
         x: ArrayLike,
@@ -293,6 +100,7 @@ class ExactModel(gpytorch.models.ExactGP):
     ) -> Prediction:
         """The law of the outputs at x, in the units of y.
 
+        If `fit` left an average, it is the Gaussian law with that mixture's mean and covariance.
         For a model fresh from `fit`, results carry gradients to x alone, so they convert to NumPy
         as they are. After `model.train()`, or through `model.process`, they reach the parameters.
 
@@ -391,7 +199,7 @@ class ExactModel(gpytorch.models.ExactGP):
         """The table y with its gaps predicted; observed values are themselves, with variance 0.
 
         Unlike `predict(x, noisy=True)`, which is about new rows, it also uses what the rest of a
-        row reveals about the noise that the row shares.
+        row reveals about the noise that the row shares. Outliers are predicted like gaps.
 
         Returns:
             A `Prediction` with the shape of y.
@@ -413,6 +221,8 @@ class ExactModel(gpytorch.models.ExactGP):
         """Each row of y, value or group of rows, predicted from all the others, noise included.
 
         It takes one factorization and keeps the hyperparameters. Gaps of y are NaN in the result.
+        An average keeps its weights. An outlier is predicted from all the values that are
+        modelled, and a pasted row gets the prediction of its original.
 
         Args:
             by: "point" leaves out whole rows, and "entry" single values. A list, array or Series
@@ -472,7 +282,9 @@ class ExactModel(gpytorch.models.ExactGP):
     ) -> "ExactModel":
         """A new model with these observations too, and a copy of the same hyperparameters.
 
-        A few rows reuse this model's factorization.
+        The models of an average are weighed anew, by how well each predicted the new values. Those
+        values are never set aside as outliers. In a single model, a few rows reuse the
+        factorization.
 
         Args:
             x: k points, (k,) or (k, p), or a table; or `Observations` in place of all four.
@@ -519,40 +331,14 @@ class ExactModel(gpytorch.models.ExactGP):
             [model.data, new.replace(sources=sources)], ragged=self.prior.kernel.ragged
         ).convert(lambda t: t.to(like))
         model.noise_modules = nn.ModuleList(source.module for source in data.sources)
-        as_solver(self.solver).cost(model.prior.problem(_with_noise(data, model.learned_noise)))
+        as_solver(self.solver).cost(model.prior.problem(with_noise(data, model.learned_noise)))
         same = self.levels is not None and self.levels.shape[1:] == data.y.shape[1:]
         model._set_data(data, self.levels if same else None)
         if same or model.levels is None:
             model.process.continue_from(self.process)
+        model._set_average(self.average)
         model.index = None if self.index is None or rows is None else self.index.append(rows)
         return model
-
-    # What GPyTorch calls
-
-    def forward(self, x: Tensor) -> MultivariateNormal:
-        """The prior law of the training targets, with their known noise but not the learned.
-
-        Args:
-            x: the training inputs, (n, p).
-
-        Returns:
-            A normal law of y, for GPyTorch's marginal likelihood.
-        """
-        data = self._modelled if x is self.data.x else self._modelled.map(lambda t: t)
-        if x is not self.data.x:
-            data.x = x
-        problem = self.prior.problem(data)
-        mean = self.mean.at(x.to(problem.dtype), data.d)
-        if problem.matrices is not None:
-            mean = mm(problem.matrices, mean[..., None])[..., 0]
-        if self.complex:
-            mean = torch.view_as_real(mean.to(mean.dtype.to_complex()).contiguous()).flatten(1)
-        covariance = TargetCovariance(
-            mean, data=data, problem=self.prior.problem, density=self._density
-        )
-        if data.y.ndim == 1 and not self.complex:
-            return ScalarTargets(mean[:, 0], covariance)
-        return VectorTargets(mean, covariance)
 
     def __call__(self, x: ArrayLike) -> MultivariateNormal:
         """In training mode `forward`; in eval mode `predict(x).distribution`.
@@ -580,97 +366,9 @@ class ExactModel(gpytorch.models.ExactGP):
             return MultivariateNormal(law.loc, law.lazy_covariance_matrix)
         return law
 
-    def mark_fitted(
-        self, search: Any, originals: list[nn.Module], average: Average | None = None
-    ) -> None:
-        """Marks the end of a `fit`: eval mode, and predictions without gradients to parameters.
-
-        Args:
-            search: what the fit did.
-            originals: the noise modules of which it trained copies, for `update` to recognise.
-            average: the models over which to average, if there are several.
-        """
-        self.eval()
-        self.search, self._originals, self.detached = search, tuple(originals), True
-        self._averaged = average and Averaged.of(average, self)
-
-    def train(self, mode: bool = True) -> "ExactModel":
-        self.detached = self.detached and not mode
-        return super().train(mode)
-
-    def set_train_data(
-        self, inputs: ArrayLike | None = None, targets: ArrayLike | None = None, strict: bool = True
-    ) -> None:
-        """Replaces x, y or both. Directions and known noise stay, so must still fit.
-
-        Args:
-            inputs: the new x, (n, p), or None to keep it.
-            targets: the new y, or None to keep it.
-            strict: whether their shapes must stay the same.
-
-        Raises:
-            ValueError: if a shape does not fit.
-        """
-        old = self.data
-        x = old.x if inputs is None else inputs[0] if isinstance(inputs, tuple) else inputs
-        covariance = old.noise_covariance
-        data = Observations(
-            x,
-            old.y.reshape(len(old), *old.row_shape) if targets is None else targets,
-            directions=old.directions,
-            noise=old.noise,
-            noise_covariance=None if covariance is None else covariance.squeeze(0),
-        )
-        if strict and (data.x.shape, data.y.shape) != (old.x.shape, old.y.shape):
-            raise ValueError("The new data have another shape; pass strict=False to allow that.")
-        data.sources, self.aside, self._averaged = old.sources, None, None
-        self._set_data(data)
-
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> "ExactModel":
         return self.update(inputs, targets, **kwargs)
-
-    def transform_inputs(self, X: Tensor) -> Tensor:
-        """X itself. BoTorch's `fit_gpytorch_mll` asks every model for this.
-
-        Args:
-            X: points of any shape.
-
-        Returns:
-            X.
-        """
-        return X
-
-    def _apply(self, fn: Any) -> "ExactModel":
-        data, index = self.data.convert(fn), self.index  # it may refuse
-        average = self.average
-        super()._apply(fn)
-        self._set_data(data, None if self.levels is None else fn(self.levels))
-        self.index, self._averaged = index, average and Averaged.of(average.converted(fn), self)
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_processes": None, "_posteriors": None}
-
-    def __deepcopy__(self, memo: dict) -> "ExactModel":
-        memo.update({id(module): module for module in self._originals})
-        result = memo[id(self)] = type(self).__new__(type(self))
-        result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return result
 
     def __str__(self) -> str:
         with torch.no_grad():
             return "\n".join(describe_model(self))
-
-
-def _with_noise(data: Observations, noise: nn.Module | None) -> Observations:
-    return data if noise is None else data.replace(sources=(*data.sources, NoiseSource(noise)))
-
-
-def _as_levels(levels: ArrayLike, data: Observations) -> Tensor:
-    values = as_tensor(levels, "levels").detach()
-    if values.numel() != data.y.numel() or values.is_complex():
-        raise ValueError(f"levels must be real and shaped like y, not {tuple(values.shape)}.")
-    values = values.to(data.y.device, data.dtype.to_real()).reshape(data.y.shape)
-    if not ((values > 0) & values.isfinite())[~data.y.isnan()].all():
-        raise ValueError("levels must be positive and finite wherever y is observed.")
-    return values

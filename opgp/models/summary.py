@@ -9,9 +9,15 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._utils.arrays import correlation
-from ..kernels import Coupling, Covariance
-from ..kernels.couplings import Fixed
+from ..kernels import Bump, Coupling, Covariance, OwnKernels, Triangular, VaryingNoise
+from ..kernels.couplings import Fixed, Lifted
+from ..kernels.own import Loadings, TriangularNoise
 from .linear import LinearMean
+
+_LISTED = 10  # outliers
+
+_SHOWN = {Bump: ("centre", "width"), OwnKernels: ("units",), Triangular: ("units", "mixing")}
+"""What stands for the parameters of these kernels, which mean little by themselves."""
 
 
 def numbers(label: str, values: Tensor, style: str = ".4g") -> Iterator[str]:
@@ -51,7 +57,7 @@ def indented(lines: Iterator[str]) -> Iterator[str]:
 
 def describe(module: nn.Module) -> Iterator[str]:
     """The module's name, then its constrained parameters and its children, indented."""
-    if isinstance(module, Covariance | Fixed):
+    if isinstance(module, Covariance | Fixed | Lifted | TriangularNoise):
         yield type(module).__name__
         yield from indented(describe_covariance(module.matrix))
         return
@@ -59,16 +65,16 @@ def describe(module: nn.Module) -> Iterator[str]:
         yield f"{type(module).__name__}, {sum(p.numel() for p in module.parameters())} parameters"
         return
     yield type(module).__name__ + (f", nu={module.nu}" if hasattr(module, "nu") else "")
-    for name, parameter in module.named_parameters(recurse=False):
-        name = name.removeprefix("raw_")
-        yield from indented(numbers(name, getattr(module, name, parameter)))
+    raws = {n.removeprefix("raw_"): raw for n, raw in module.named_parameters(recurse=False)}
+    for name in _SHOWN.get(type(module), raws):
+        yield from indented(numbers(name, getattr(module, name, raws.get(name))))
     for name in {"factor", "transform"} & set(dir(module)):
         if isinstance(value := getattr(module, name), Tensor) and not value.requires_grad:
             yield from indented(numbers(name, value))
     children = (
         part for c in module.children() for part in (c if isinstance(c, nn.ModuleList) else [c])
     )
-    for child in children:
+    for child in (child for child in children if not isinstance(child, Loadings)):
         if isinstance(child, Kernel | Coupling) or any(True for _ in child.parameters()):
             yield from indented(describe(child))
 
@@ -84,6 +90,39 @@ def describe_mean(model: Any) -> Iterator[str]:
     yield from indented(constant if function is None else iter([" ".join(repr(function).split())]))
 
 
+def describe_aside(model: Any) -> Iterator[str]:
+    """Outliers by the labels of their rows and columns, or else by their positions."""
+    data, aside, names = model.data, model.aside, model.schema.outputs
+    if count := int(aside.outliers.sum()):
+        yield f"Set aside as {'outliers' if count > 1 else 'an outlier'}: {count:,}"
+    for row, column in aside.outliers.nonzero()[:_LISTED].tolist():
+        place = f"row {row if model.index is None else model.index[row]}"
+        if names and model.schema.task is not None:
+            place += f", {names[int(data.directions[row, column].abs().argmax())]}"
+        elif names and len(names) == data.values.shape[1]:
+            place += f", column {names[column]}"
+        elif data.y.ndim > 1:
+            place += f", column {column}"
+        yield f"  {place}: {data.values[row, column].item():.4g}"
+    if count > _LISTED:
+        yield f"  and {count - _LISTED:,} more, which model.outliers marks"
+    if copies := int(aside.copies.sum()):
+        yield f"Rows set aside as pasted copies of earlier ones: {copies:,}"
+
+
+def describe_variation(model: Any) -> Iterator[str]:
+    """The range over the data of noise that varies."""
+    noise, inputs = model.learned_noise, model.schema.inputs
+    for part in noise.modules():
+        if isinstance(part, VaryingNoise):
+            yield from listing(
+                "varies with", (inputs[i] if inputs else f"x{i}" for i in part.columns)
+            )
+            deviations = noise.at(model.data.x).diagonal(dim1=1, dim2=2).real.sqrt()
+            yield from numbers("lowest", deviations.amin(0))
+            yield from numbers("highest", deviations.amax(0))
+
+
 def describe_model(model: Any) -> Iterator[str]:
     """Of an `ExactModel`."""
     scale = ", modelled on the log scale" if model.transform else ""
@@ -91,6 +130,10 @@ def describe_model(model: Any) -> Iterator[str]:
     for label, names in ("inputs", model.schema.inputs), ("outputs", model.schema.outputs):
         if names:
             yield from listing(label, names)
+    if model.aside is not None:
+        yield from describe_aside(model)
+    if (count := len(model.posteriors.processes)) > 1:
+        yield f"Predictions average over {count} models. This is the best single one:"
     yield from describe(model.kernel)
     yield from describe_mean(model)
     if (noise := model.learned_noise) is not None:
@@ -99,6 +142,7 @@ def describe_model(model: Any) -> Iterator[str]:
         yield from indented(
             describe(noise) if isinstance(noise, Coupling) else describe_covariance(matrix)
         )
+        yield from indented(describe_variation(model))
     for module in model.noise_modules:
         yield "Noise of the observations"
         yield from indented(describe(module))

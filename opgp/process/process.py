@@ -286,10 +286,17 @@ class GaussianProcess(gpytorch.Module):
             A `Prediction` of their values.
         """
         noise, covariance = data.noise, data.noise_covariance
+        for source in data.sources:  # `predict` adds those that act on all rows
+            if source.rows is not None:
+                blocks = (
+                    GaussianProcess(source.module).predict(data.x)._covariance("point")
+                    if isinstance(source.module, Kernel)
+                    else noise_at(source, data.x, data.d)
+                ).detach() * source.rows[:, None, None]
+                covariance = blocks if covariance is None else covariance + blocks
         return self.predict(
             data.x,
-            noisy=True,
-            noise=None if noise is None else noise.expand(len(data), -1),
+            noise=0.0 if noise is None else noise.expand(len(data), -1),
             noise_covariance=None if covariance is None else covariance.expand(len(data), -1, -1),
             directions=data.directions,
         )
@@ -383,7 +390,9 @@ class GaussianProcess(gpytorch.Module):
             The copy, which carries no gradient to the parameters.
         """
         result = snapshot(self, linked=False)
-        result._cache = {key: value for key, value in self._cache.items() if key == "binding"}
+        result._cache = {
+            key: value for key, value in self._cache.items() if key in ("binding", "solved")
+        }
         return result
 
     def detach(self) -> "GaussianProcess":

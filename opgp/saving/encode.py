@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .labels import describe
-from .own import ACCESSORS, is_accessor, is_function, name_of
+from .own import ACCESSORS, is_accessor, is_function, name_of, own_parts
 from .registry import BY_NAME, Call, Declaration, declaration_of, leaves, members, state_of
 
 SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
@@ -89,7 +89,9 @@ class Encoder:
             return {"type": "own", "args": self._named(vars(value))}
         declared = BY_NAME[value._type] if isinstance(value, Dump) else declaration_of(value)
         if declared is not None:
-            return self._declared(value, declared)
+            outer, self._own = self._own, own_parts(value) if declared.is_copy else self._own
+            node, self._own = self._declared(value, declared), outer
+            return node
         if not callable(value):
             return self._node(describe(value))
         same = self._own[name_of(value)]

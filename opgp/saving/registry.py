@@ -35,6 +35,7 @@ class Declaration:
         settings: for state that no argument sets, its public name and its attribute.
         probe: for a model, a function of it and of optional points. It gives the points as "x",
             and by name the values there that a loaded model must reproduce.
+        is_copy: whether the user's objects within it are copies of the model's, in the same order.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Declaration:
     omit: tuple[str, ...] = ()
     settings: Mapping[str, str] = field(default_factory=dict)
     probe: Callable[..., dict[str, Any]] | None = None
+    is_copy: bool = False
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -98,6 +100,7 @@ def declare(
     omit: tuple[str, ...] = (),
     settings: Mapping[str, str] | None = None,
     probe: Callable[..., dict[str, Any]] | None = None,
+    is_copy: bool = False,
     **readers: Callable[[Any], Any] | None,
 ) -> None:
     """Lets files hold the class `kind`, or the type of that name. See `Declaration`.
@@ -110,7 +113,7 @@ def declare(
         return
     name = name or f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
     BY_NAME[name] = BY_CLASS[kind] = Declaration(
-        name, kind, build or kind, readers, free, omit, settings or {}, probe
+        name, kind, build or kind, readers, free, omit, settings or {}, probe, is_copy
     )
 
 

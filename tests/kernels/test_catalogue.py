@@ -56,6 +56,14 @@ CATALOGUE = {
     "categorical": lambda: kernels.Separable(
         kernels.Categorical(MaternKernel(), [1]), opgp.Covariance(2)
     ),
+    "own kernels": lambda: kernels.OwnKernels([MaternKernel(0.5), RBFKernel()]),
+    "triangular": lambda: kernels.Triangular(
+        [MaternKernel(), RBFKernel(), RBFKernel()], order=[2, 0, 1], shared_noise=True, complex=True
+    ),
+    "shared plus own": lambda: kernels.SharedPlusOwn(MaternKernel(0.5), RBFKernel(), 2),
+    "bump": lambda: kernels.Separable(
+        RBFKernel() + kernels.Bump([0.5, 0.4], 0.9) * MaternKernel(), opgp.Covariance(2)
+    ),
 }
 
 

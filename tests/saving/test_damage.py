@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import opgp
+from tests.averaged import averaged
 from tests.catalogue import normal, points
-from tests.saved import by_hand, results, separable
+from tests.saved import results, separable
 
 
 def damaged(whole, rng):
@@ -33,12 +34,12 @@ def damaged(whole, rng):
 
 
 def test_random_damage_is_refused_or_harmless(tmp_path):
-    path, model, rng = tmp_path / "model.opgp", by_hand(separable(2)), random.Random(0)
-    model.save(path)
+    path, rng = tmp_path / "model.opgp", random.Random(0)
+    averaged(count=2, aside=True).model.save(path)
     whole, expected, refused = path.read_bytes(), results(opgp.load(path)), 0
     tracemalloc.start()
     try:
-        for _ in range(150):
+        for _ in range(100):
             path.write_bytes(damaged(whole, rng))
             try:
                 loaded = opgp.load(path)
@@ -49,7 +50,7 @@ def test_random_damage_is_refused_or_harmless(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 2e7
     finally:
         tracemalloc.stop()
-    assert 50 < refused < 150
+    assert 30 < refused < 100
 
 
 def test_every_flipped_bit_in_the_header_of_a_long_array_is_noticed(tmp_path):

@@ -16,6 +16,7 @@ import opgp
 from opgp import kernels
 from opgp.saving import archive
 from opgp.saving.registry import BY_CLASS
+from tests.averaged import averaged
 from tests.catalogue import normal, points
 from tests.reference import assert_close
 from tests.saved import FIXTURES, by_hand, results, separable
@@ -163,6 +164,23 @@ def test_a_file_cannot_get_around_a_constructor(kind, section, name, value, mess
         opgp.load(edited(sample(), path, kind, section, name, value))
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "value", "message"),
+    [
+        ("opgp.Average", "weights", {"list": [1.0, -1.0]}, "positive weight"),
+        ("opgp.Average", "densities", {"list": [1.0]}, "a density for each"),
+        ("opgp.Parts", "mean", "opgp.Covariance", "a kernel and a mean"),
+        ("opgp.Aside", "originals", torch.arange(1, 13), "an earlier row"),
+        ("opgp.Aside", "outliers", torch.ones(12, 3).bool(), "more is set aside"),
+        ("opgp.ExactModel", "average", "opgp.Aside", "another type"),
+        ("opgp.VaryingNoise", "knots", torch.zeros(1, 3), "rising"),
+    ],
+)
+def test_an_average_and_what_is_set_aside_are_checked(kind, name, value, message, path):
+    with pytest.raises(ValueError, match=message):
+        opgp.load(edited(averaged(count=2, aside=True).model, path, kind, "args", name, value))
+
+
 def test_a_note_cannot_hide_a_method_or_an_attribute(path):
     for name in "forward", "d", "_assigned":
         loaded = opgp.load(edited(sample(), path, "opgp.Covariance", "notes", name, 7))
@@ -208,9 +226,12 @@ def test_a_model_that_would_not_load_is_not_written(path):
     assert not path.exists()
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_document_changed_at_random_is_refused_or_gives_a_model(version, path, monkeypatch):
-    whole, arrays = archive.read(FIXTURES / f"version-{version}" / "49-noise-sources.opgp")
+@pytest.mark.parametrize(
+    ("version", "name"), [(1, "noise-sources"), (2, "noise-sources"), (2, "average")]
+)
+def test_a_document_changed_at_random_is_refused_or_gives_a_model(version, name, path, monkeypatch):
+    (file,) = FIXTURES.glob(f"version-{version}/??-{name}.opgp")
+    whole, arrays = archive.read(file)
     monkeypatch.setattr(archive, "VERSION", version)
     rng, refused = random.Random(0), 0
 
