@@ -11,6 +11,7 @@ import torch
 from botorch.acquisition.logei import qLogExpectedImprovement
 from botorch.acquisition.objective import LinearMCObjective
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from matplotlib import pyplot
 
@@ -21,10 +22,12 @@ from opgp.kernels.start import start_periods
 from opgp.solvers import Inducing, Iterative, StateSpace
 from opgp.testing import check_kernel
 from tests import catalogue
+from tests.averaged import averaged
 from tests.catalogue import DATA, KERNELS, points, problem
 from tests.kernels.test_catalogue import CATALOGUE, Faulty
 from tests.kernels.test_radial import DISTANCES, PROFILES
 from tests.reference import assert_close
+from tests.searched import SEARCHED
 from tests.solvers.test_exactness import every_solver
 from tests.standin import default_device
 
@@ -560,3 +563,30 @@ def test_check_kernel_judges_on_cuda(way):
         faulty = Faulty(lambda lag, scale: scale * lag.square())
         with pytest.raises(AssertionError, match="not positive"):
             check_kernel(way.module(faulty), way.data(NEW))
+
+
+@pytest.mark.parametrize("complex", [False, True])
+def test_an_average_moves_with_its_model(complex):
+    def laws(model):
+        more = model.update(NEW, Y[:3]).predict(NEW, noisy=True)
+        for law in more, model.loo(), model.fill(), *model.components(NEW).values():
+            yield from moments(law)
+        yield drawn(more.sample(2))
+        yield model.outliers.double()
+        yield len(str(model).splitlines())
+        if not complex:
+            wrapped, at = Model(model), model.data.x[:2]
+            yield from moments(wrapped.posterior(at, observation_noise=True))
+            yield drawn(draw_matheron_paths(wrapped, torch.Size([2]))(at))
+
+    model = averaged(complex, count=2, aside=True).model
+    assert_same_on_cuda(laws(copy.deepcopy(model).cuda()), laws(model))
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+def test_each_kind_of_default_fit_on_cuda(name):
+    (x, y), kind = SEARCHED[name]
+    model = opgp.fit(torch.from_numpy(x).cuda(), torch.from_numpy(y).cuda())
+    assert any(type(part) is kind for part in model.modules()) if kind else model.outliers[11]
+    found = moments(model.predict(x[:3], noisy=True))
+    assert_same_on_cuda(found, moments(model.cpu().predict(x[:3], noisy=True)), 1e-5)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._utils.arrays import as_indices
 from .algebra import Congruence, Modulated, OperatorKernel, Scaled, Sum, require_scalar
 from .mixing import OrthogonalMixing
+from .own import OwnKernels
 from .parameters import Constrained, add_parameter
 from .scalar import lower_scalar
 from .separable import Separable
@@ -56,6 +57,8 @@ class Categorical(Kernel):
     """
 
     offset_variance = Constrained()
+
+    selects_columns = True  # it has taken over the `active_dims` of its base kernel
 
     def __init__(self, base_kernel: Kernel, columns: Sequence[int], **kwargs: Any) -> None:
         require_scalar(base_kernel, "base_kernel")
@@ -136,7 +139,7 @@ class Categorical(Kernel):
 _COMBINATIONS = (
     *(stock.AdditiveKernel, stock.ProductKernel, stock.ScaleKernel),
     *(stock.MultitaskKernel, stock.LCMKernel, nn.ModuleList),
-    *(Separable, Sum, Scaled, Modulated, Congruence, Stock, OrthogonalMixing),
+    *(Separable, Sum, Scaled, Modulated, Congruence, Stock, OrthogonalMixing, OwnKernels),
 )
 """They hand their points to their parts as they are."""
 

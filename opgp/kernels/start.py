@@ -73,10 +73,9 @@ def parts_with_points(
     if isinstance(module, Kernel):
         x = x if selected else active(module, x)[0]
         yield module, x
+    selects = isinstance(module, ScaleKernel | GridKernel) or hasattr(module, "selects_columns")
     for child in module.children():
-        yield from parts_with_points(
-            child, x, selected=isinstance(module, ScaleKernel | GridKernel)
-        )
+        yield from parts_with_points(child, x, selected=selects)
 
 
 def start_periods(kernel: Kernel, x: Tensor, y: Tensor) -> None:

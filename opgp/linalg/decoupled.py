@@ -62,12 +62,30 @@ def decoupling_basis(system: System) -> OutputBasis | None:
     # Commuting matrices share the eigenvectors of a generic combination of them.
     generic = total((t + 2) ** 0.5 * coupling for t, coupling in enumerate(couplings))
     matrix = torch.linalg.eigh(sandwich(whiten, generic)).eigenvectors.mH @ whiten
-    rotated = sandwich(matrix, torch.stack([*couplings, noise]))
+    parts = torch.stack([*couplings, noise])
+    matrix = matrix + _turn(sandwich(matrix, parts)).mH @ matrix
+    rotated = sandwich(matrix, parts)
     shares = diagonal(rotated).real
-    if (rotated - torch.diag_embed(shares)).abs().max() > 64 * torch.finfo(shares.dtype).eps:
+    # Rounding the entries of the couplings may leave this much, up to a limit that keeps most digits.
+    eps = torch.finfo(shares.dtype).eps
+    rounding = (4 * eps * sandwich(matrix.abs(), parts.abs().sum(0))).clamp(
+        64 * eps, eps**0.75 * 64
+    )
+    if ((rotated - torch.diag_embed(shares)).abs() > rounding).any():
         return None
     signal = shares[:-1] / shares.new_tensor(levels)[:, None]
     return OutputBasis(matrix, signal, shares[-1], factor_logdet(factor))
+
+
+def _turn(rotated: Tensor) -> Tensor:
+    """The tiny skew E for which I + E makes all these nearly diagonal matrices most so.
+
+    It parts two eigenvectors whose eigenvalues happen to lie close in the generic combination.
+    """
+    values = diagonal(rotated).real
+    gaps = values[:, None] - values[..., None]
+    turn = (rotated * gaps).sum(0) / gaps.square().sum(0).clamp_min(1e-4)
+    return turn.where(turn.abs() < torch.finfo(values.dtype).eps ** 0.5, 0)
 
 
 class Decoupled(Factorization):

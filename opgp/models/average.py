@@ -137,7 +137,7 @@ def _state(model: Any) -> list[Any]:
     state = contents_of([model.kernel, model.mean, model.likelihood, *model.noise_modules])
     if any(isinstance(part, FunctionType) for part in state):
         state += [prior.mean(x), *tensors_of(prior.kernel.terms(x, x))]
-    return [*state, repr(model.solver)]
+    return state
 
 
 class Posteriors:

@@ -120,7 +120,7 @@ class TrainableModel(gpytorch.models.ExactGP):
     def _set_levels(self, levels: Tensor | None) -> None:
         kept = self.data if self.aside is None else without(self.data, self.aside.mask)
         self.levels, self._modelled = levels, log_of(kept, levels) if self.transform else kept
-        self._posteriors: Posteriors | None = None
+        self._posteriors: tuple[Solver | None, Posteriors] | None = None
         self._processes: tuple[tuple, GaussianProcess, GaussianProcess] | None = None
 
     def mark_fitted(
@@ -174,9 +174,9 @@ class TrainableModel(gpytorch.models.ExactGP):
             return Posteriors([1.0], [self.process.detach() if self.detached else self.process])
         if is_tracked(self._modelled):  # each prediction needs a graph of its own
             return average.given(self._modelled, self.complex, self.solver)
-        if self._posteriors is None:
-            self._posteriors = average.given(self._modelled, self.complex, self.solver)
-        return self._posteriors
+        if self._posteriors is None or self._posteriors[0] is not self.solver:
+            self._posteriors = self.solver, average.given(self._modelled, self.complex, self.solver)
+        return self._posteriors[1]
 
     @property
     def learned_noise(self) -> nn.Module | None:
@@ -324,7 +324,12 @@ class TrainableModel(gpytorch.models.ExactGP):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_processes": None, "_posteriors": None}
+        caches = dict.fromkeys(("_processes", "_posteriors"))
+        return {**super().__getstate__(), **caches, "_averaged": self.average}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._set_average(state["_averaged"])
 
     def __deepcopy__(self, memo: dict) -> Self:
         memo.update({id(module): module for module in self._originals})

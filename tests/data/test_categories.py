@@ -47,7 +47,9 @@ def model():
 def test_the_law_and_its_gradients_match_the_reference(ard, complex):
     y = torch.tensor(np.column_stack([Y, Y**2 + 1j * Y if complex else Y**2]))
     y[:5, 0] = torch.nan
-    model = fit(y=y, kernel=MaternKernel(1.5, ard_num_dims=ard))
+    model = fit(
+        y=y, kernel=MaternKernel(1.5, ard_num_dims=ard), average=False, likelihood="gaussian"
+    )
     kernel, table = model.kernel.base_kernel, pd.concat([PLAIN, NEW])
     lengths = kernel.lengthscale[0]
     time, levels = (lengths[1], lengths[[0, 2]]) if ard else (lengths, kernel.level_lengthscale)
@@ -149,6 +151,7 @@ def season():
         (lambda: stock.LCMKernel([RBFKernel(), RBFKernel(active_dims=[2])], 2), [[0, 2], [0]]),
         (lambda: 2 * kernels.Separable(RBFKernel(), opgp.Covariance(2), active_dims=[1, 0]), [[1]]),
         (lambda: kernels.OrthogonalMixing([RBFKernel()], 2), [[0, 2]]),
+        (lambda: kernels.Triangular([RBFKernel(), RBFKernel(active_dims=[2])]), [[0, 2], [0]]),
         (lambda: kernels.Convolved(2, active_dims=[1]) * RBFKernel(active_dims=[0]), [[0]]),
         (lambda: kernels.Categorical(RBFKernel(), [0]), [[2], [0]]),
     ],

@@ -12,7 +12,7 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 import opgp
 from opgp import kernels
 from tests.averaged import COPY, ORIGINAL, OUTLIER, D, averaged, mixture
-from tests.catalogue import Delayed, learned, normal, points, separable
+from tests.catalogue import Delayed, learned, normal, points, separable, with_gaps
 from tests.reference import Dense, assert_close, assert_draws, assert_same_gradients
 
 both = pytest.mark.parametrize("complex", [False, True], ids=["real", "complex"])
@@ -282,22 +282,36 @@ def test_outliers_of_a_table_are_named_and_predicted(form):
     assert 0.015 < law.stddev[model.outliers] < 0.1
 
 
-@pytest.mark.parametrize(("n", "d"), [(60, 3), (500, 6)])
+@pytest.mark.parametrize(("n", "d"), [(200, 3), (500, 6)])
 @pytest.mark.parametrize(
-    ("kind", "options", "solver"),
+    ("kind", "options", "gaps", "solver"),
     [
-        (kernels.OwnKernels, {}, "independent outputs"),
-        (kernels.Triangular, {"shared_noise": True}, "Cholesky per output"),
+        (kernels.OwnKernels, {}, True, "independent outputs"),
+        (kernels.OwnKernels, {}, False, "Cholesky per output"),
+        (kernels.Triangular, {"shared_noise": True}, False, "Cholesky per output"),
+        (kernels.Triangular, {"shared_noise": True, "complex": True}, False, "Cholesky per output"),
     ],
 )
-def test_outputs_with_their_own_kernels_are_scalar_problems(n, d, kind, options, solver):
+def test_outputs_with_their_own_kernels_are_scalar_problems(n, d, kind, options, gaps, solver):
     kernel = kind([MaternKernel((0.5, 1.5, 2.5)[a % 3]) for a in range(d)], **options).double()
     for raw in kernel.parameters():
-        raw.data.normal_(0, 0.5)
-    x, y = points(n), normal(n, d)
+        raw.data.normal_()
+    x, y = points(n), normal(n, d) * 10.0 ** torch.arange(d)
+    y = with_gaps(y) if gaps else y
+    kernel.start(x, y.square().nanmean(0).diag())
     model = opgp.ExactModel(opgp.Observations(x, y), kernel)
     assert model.report.solver == solver
-    if n < 100:
+    if n < 500:
         noise = model.likelihood.covariance.matrix
         dense = Dense(lambda a, b: kernel.gram(a, b).to_dense(), x, y, noise_covariance=noise)
         assert_close(model.log_prob(), dense.log_prob())
+        assert_same_gradients(model.log_prob(), dense.log_prob(), list(model.parameters()))
+
+
+def test_another_solver_keeps_the_average():
+    case, x, y, at = averaged(), points(2), normal(2, D), points(3)
+    case.model.predict(at)
+    case.model.solver = opgp.solvers.Iterative(tolerance=1e-10)
+    assert_law(case.model.predict(at), *case.predict(at), 1e-6)
+    assert {p.report.solver for p in case.model.posteriors.processes} == {case.model.report.solver}
+    assert len(case.model.update(x, y).posteriors.weights) > 1

@@ -136,7 +136,7 @@ def test_fill_conditions_on_the_noise_of_the_same_row(data, complex):
 def test_update_equals_conditioning_on_everything(count):
     x, y = points(20 + count), 1000 * with_gaps(normal(20 + count, 2))
     noise = 1e4 * torch.rand_like(y)
-    model = opgp.fit(x[:20], y[:20], noise=noise[:20], kernel=MaternKernel())
+    model = opgp.fit(x[:20], y[:20], noise=noise[:20], kernel=MaternKernel(), average=False)
     before = model.predict(x).mean
     updated = model.update(x[20:], y[20:], noise=noise[20:])
     whole = ExactModel(
@@ -151,7 +151,8 @@ def test_update_equals_conditioning_on_everything(count):
 def test_update_keeps_the_fitted_noise_kernel():
     noise = kernels.Separable(MaternKernel(0.5), opgp.Covariance(2))
     x, y = points(14), normal(14, 2)
-    model = opgp.fit(Observations(x[:10], y[:10], noise_kernel=noise), kernel=MaternKernel())
+    first = Observations(x[:10], y[:10], noise_kernel=noise)
+    model = opgp.fit(first, kernel=MaternKernel(), average=False)
     data = Observations(x, y, noise_kernel=model.noise_modules[0])
     whole = ExactModel(data, model.kernel, mean=model.mean, likelihood=model.likelihood)
     for more in [(x[10:], y[10:]), (Observations(x[10:], y[10:], noise_kernel=noise),)]:

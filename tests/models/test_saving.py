@@ -12,6 +12,7 @@ from opgp.saving import archive
 from tests.catalogue import Delayed, Features, normal, points
 from tests.reference import assert_close
 from tests.saved import FIXTURES, MODELS, by_hand, results, separable
+from tests.searched import SEARCHED
 
 
 @pytest.fixture
@@ -122,3 +123,23 @@ def test_a_wrong_function_is_noticed_on_a_small_output(path):
     by_hand(separable(2), mean=mean(2)).save(path)
     with pytest.raises(ValueError, match="mean does not give"):
         opgp.load(path, mean=mean(-3))
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+def test_whatever_the_default_fit_finds_is_saved_whole(name, path):
+    (x, y), kind = SEARCHED[name]
+    model, at = opgp.fit(x, y), [0.4, 4.0, 7.0]
+    assert any(type(part) is kind for part in model.modules()) if kind else model.outliers[11]
+
+    def laws(model):
+        more = model.update(x[:1] + 0.01, y[:1]).predict(at, noisy=True)
+        return {"more": more, "loo": model.loo(), "fill": model.fill(), **model.components(at)}
+
+    model.save(path)
+    expected, loaded = laws(model), opgp.load(path)
+    assert str(loaded) == str(model) and torch.equal(loaded.outliers, model.outliers)
+    for part, law in laws(pickle.loads(pickle.dumps(loaded))).items():
+        assert_close(law.mean, expected[part].mean)
+        assert_close(law.variance, expected.pop(part).variance)
+    assert not expected
+    assert_close(loaded.float().predict(at).mean, model.predict(at).mean, 2e-2)
