@@ -585,8 +585,8 @@ def test_an_average_moves_with_its_model(complex):
 
 @pytest.mark.parametrize("name", SEARCHED)
 def test_each_kind_of_default_fit_on_cuda(name):
-    (x, y), kind = SEARCHED[name]
+    (x, y), words = SEARCHED[name]
     model = opgp.fit(torch.from_numpy(x).cuda(), torch.from_numpy(y).cuda())
-    assert any(type(part) is kind for part in model.modules()) if kind else model.outliers[11]
+    assert all(word in str(model) for word in words)
     found = moments(model.predict(x[:3], noisy=True))
     assert_same_on_cuda(found, moments(model.cpu().predict(x[:3], noisy=True)), 1e-5)

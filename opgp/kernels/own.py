@@ -130,10 +130,9 @@ class TriangularNoise(Coupling):
         return (columns * (self.variances.to(dtype) + _FLOOR[dtype.to_real()])) @ columns.mH
 
     def start(self, covariance: Tensor) -> None:
-        """`covariance` is a tenth of the outputs'."""
+        """The units stay those of the kernel, or the outputs would not decouple."""
         if is_untouched(self.raw_variances):
-            self.units.copy_(deviations(10 * covariance))
-            assign(self, "raw_variances", self.units.new_tensor(0.1))
+            assign(self, "raw_variances", (deviations(covariance).to(self.units) / self.units) ** 2)
 
 
 _FLOOR = {torch.float64: 1e-9, torch.float32: 1e-4}  # as if the data were rounded
@@ -190,7 +189,11 @@ class Triangular(OwnKernels):
         return self.units.to(dtype)[:, None] * self.loadings(dtype)
 
     def noise(self) -> Coupling:
-        return TriangularNoise(self.loadings) if self.shared_noise else super().noise()
+        if not self.shared_noise:
+            return super().noise()
+        noise = TriangularNoise(self.loadings)
+        noise.units = self.units  # the same tensor, which `start` may yet fill
+        return noise
 
 
 class SharedPlusOwn(Sum):

@@ -66,12 +66,10 @@ def decoupling_basis(system: System) -> OutputBasis | None:
     matrix = matrix + _turn(sandwich(matrix, parts)).mH @ matrix
     rotated = sandwich(matrix, parts)
     shares = diagonal(rotated).real
-    # Rounding the entries of the couplings may leave this much, up to a limit that keeps most digits.
     eps = torch.finfo(shares.dtype).eps
-    rounding = (4 * eps * sandwich(matrix.abs(), parts.abs().sum(0))).clamp(
-        64 * eps, eps**0.75 * 64
-    )
-    if ((rotated - torch.diag_embed(shares)).abs() > rounding).any():
+    rounding = 4 * eps * sandwich(matrix.abs(), parts.abs().sum(0))  # of the couplings' entries
+    limit = rounding.clamp(64 * eps, 64 * eps**0.75)
+    if ((rotated - torch.diag_embed(shares)).abs() > limit).any():
         return None
     signal = shares[:-1] / shares.new_tensor(levels)[:, None]
     return OutputBasis(matrix, signal, shares[-1], factor_logdet(factor))

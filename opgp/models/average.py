@@ -76,25 +76,43 @@ class Average:
     def __deepcopy__(self, memo: dict) -> "Average":
         return self
 
-    def converted(self, function: Callable[[Tensor], Tensor]) -> "Average":
-        """A copy after one of the conversions of `Module.to`."""
+    def converted(
+        self,
+        function: Callable[[Tensor], Tensor],
+        data: Observations,
+        is_complex: bool,
+        solver: Solver | None,
+    ) -> "Average":
+        """A copy after one of the conversions of `Module.to`. It is weighed on `data` first, so
+        that a lower precision does not change the weights."""
+        with torch.no_grad():
+            _, weights, densities = self._weighed(data, is_complex, solver)
         members = [independent_copy(member)._apply(function) for member in self.members]
-        return Average(members, self.weights, self.densities, self.values)
+        shares = weights.clamp_min(1e-300).tolist()
+        return Average(members, shares, densities.tolist(), int(data.observed.sum()))
 
-    def given(self, data: Observations, is_complex: bool, solver: Solver | None) -> "Posteriors":
-        """If the data have grown, the members are weighed anew by Bayes' rule."""
+    def _weighed(
+        self, data: Observations, is_complex: bool, solver: Solver | None
+    ) -> tuple[list[GaussianProcess], Tensor, Tensor]:
+        """The members' posteriors, weights and log densities, given `data`."""
         processes = [
             GaussianProcess(member.kernel, mean=member.mean, complex=is_complex)
             .given(member.noisy(data), solver=solver)
             .fixed()
             for member in self.members
         ]
-        weights = torch.tensor(self.weights, dtype=torch.float64, device="cpu")
-        if int(data.observed.sum()) != self.values:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and is_tracked(data)):
-                densities = torch.stack([_density(process, solver) for process in processes])
-            gains = densities - weights.new_tensor(self.densities)
-            weights = (weights.log() + gains).softmax(0)
+        weights, old = torch.tensor(
+            [self.weights, self.densities], dtype=torch.float64, device="cpu"
+        )
+        if int(data.observed.sum()) == self.values:
+            return processes, weights, old
+        with torch.set_grad_enabled(torch.is_grad_enabled() and is_tracked(data)):
+            new = torch.stack([_density(process, solver) for process in processes])
+        return processes, (weights.log() + new - old).softmax(0), new
+
+    def given(self, data: Observations, is_complex: bool, solver: Solver | None) -> "Posteriors":
+        """If the data have grown, the members are weighed anew by Bayes' rule."""
+        processes, weights, _ = self._weighed(data, is_complex, solver)
         live = weights >= _NEGLIGIBLE
         shares = weights[live] / weights[live].sum()
         return Posteriors(

@@ -86,7 +86,7 @@ def _model(
 def _member(kernel: Any, mean: Any, noise: Any, sources: list[nn.Module]) -> Parts:
     if not isinstance(kernel, Kernel) or not isinstance(mean, Mean):
         raise TypeError("a member of an average needs a kernel and a mean")
-    return Parts(kernel, mean, noise, sources).eval()  # type: ignore[arg-type]
+    return Parts(kernel, mean, noise, sources).eval()
 
 
 def _solver(model: ExactModel) -> Any:

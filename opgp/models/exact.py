@@ -187,9 +187,8 @@ class ExactModel(TrainableModel):
         """
         points, _, _, directions = self.schema.arrays(x, None, None, directions)
         posteriors = self.posteriors
-        each = [
-            predict_components(p.conditioning(), points, directions) for p in posteriors.processes
-        ]
+        solved: list[Any] = [process.conditioning() for process in posteriors.processes]
+        each = [predict_components(given, points, directions) for given in solved]
         parts = blend_parts(posteriors.weights, each)
         for part in parts.values():
             part.labels = self.schema.labels(x, named=directions is None and self._has_names)

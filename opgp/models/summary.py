@@ -67,7 +67,9 @@ def describe(module: nn.Module) -> Iterator[str]:
     yield type(module).__name__ + (f", nu={module.nu}" if hasattr(module, "nu") else "")
     raws = {n.removeprefix("raw_"): raw for n, raw in module.named_parameters(recurse=False)}
     for name in _SHOWN.get(type(module), raws):
-        yield from indented(numbers(name, getattr(module, name, raws.get(name))))
+        yield from indented(
+            numbers(name, getattr(module, name) if hasattr(module, name) else raws[name])
+        )
     for name in {"factor", "transform"} & set(dir(module)):
         if isinstance(value := getattr(module, name), Tensor) and not value.requires_grad:
             yield from indented(numbers(name, value))

@@ -139,7 +139,8 @@ class TrainableModel(gpytorch.models.ExactGP):
 
     def _set_average(self, average: Average | None) -> None:
         """It holds for as long as the model stays as it is now."""
-        self._averaged, self._posteriors = average and Averaged.of(average, self), None
+        self._averaged = None if average is None else Averaged.of(average, self)
+        self._posteriors = None
 
     def set_aside(self, aside: Aside | None) -> None:
         """Marks the values that stay in `data` but are not modelled. `fit` calls it.
@@ -316,11 +317,12 @@ class TrainableModel(gpytorch.models.ExactGP):
 
     def _apply(self, fn: Any) -> Self:
         data, index = self.data.convert(fn), self.index  # it may refuse
-        average = self.average
+        if average := self.average:
+            average = average.converted(fn, self._modelled, self.complex, self.solver)
         super()._apply(fn)
         self._set_data(data, None if self.levels is None else fn(self.levels))
         self.index = index
-        self._set_average(average and average.converted(fn))
+        self._set_average(average)
         return self
 
     def __getstate__(self) -> dict[str, Any]:

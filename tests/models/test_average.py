@@ -308,6 +308,13 @@ def test_outputs_with_their_own_kernels_are_scalar_problems(n, d, kind, options,
         assert_same_gradients(model.log_prob(), dense.log_prob(), list(model.parameters()))
 
 
+def test_a_fit_gives_a_triangular_kernel_and_its_noise_the_same_units():
+    kernel = kernels.Triangular([RBFKernel(), MaternKernel()], shared_noise=True)
+    model = opgp.fit(points(12), 100 * normal(12, 2), kernel=kernel, average=False)
+    assert torch.equal(model.learned_noise.units, model.kernel.units)
+    assert (model.kernel.units > 30).all()
+
+
 def test_another_solver_keeps_the_average():
     case, x, y, at = averaged(), points(2), normal(2, D), points(3)
     case.model.predict(at)

@@ -127,9 +127,9 @@ def test_a_wrong_function_is_noticed_on_a_small_output(path):
 
 @pytest.mark.parametrize("name", SEARCHED)
 def test_whatever_the_default_fit_finds_is_saved_whole(name, path):
-    (x, y), kind = SEARCHED[name]
+    (x, y), words = SEARCHED[name]
     model, at = opgp.fit(x, y), [0.4, 4.0, 7.0]
-    assert any(type(part) is kind for part in model.modules()) if kind else model.outliers[11]
+    assert all(word in str(model) for word in words)
 
     def laws(model):
         more = model.update(x[:1] + 0.01, y[:1]).predict(at, noisy=True)

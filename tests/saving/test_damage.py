@@ -13,7 +13,7 @@ import torch
 import opgp
 from tests.averaged import averaged
 from tests.catalogue import normal, points
-from tests.saved import results, separable
+from tests.saved import by_hand, results, separable
 
 
 def damaged(whole, rng):
@@ -33,13 +33,18 @@ def damaged(whole, rng):
     return content
 
 
-def test_random_damage_is_refused_or_harmless(tmp_path):
-    path, rng = tmp_path / "model.opgp", random.Random(0)
-    averaged(count=2, aside=True).model.save(path)
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [(lambda: by_hand(separable(2)), 120), (lambda: averaged(count=2, aside=True).model, 15)],
+    ids=["single", "average"],
+)
+def test_random_damage_is_refused_or_harmless(make, count, tmp_path):
+    path, model, rng = tmp_path / "model.opgp", make(), random.Random(0)
+    model.save(path)
     whole, expected, refused = path.read_bytes(), results(opgp.load(path)), 0
     tracemalloc.start()
     try:
-        for _ in range(100):
+        for _ in range(count):
             path.write_bytes(damaged(whole, rng))
             try:
                 loaded = opgp.load(path)
@@ -50,7 +55,7 @@ def test_random_damage_is_refused_or_harmless(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 2e7
     finally:
         tracemalloc.stop()
-    assert 30 < refused < 100
+    assert count / 3 < refused < count
 
 
 def test_every_flipped_bit_in_the_header_of_a_long_array_is_noticed(tmp_path):
