@@ -96,6 +96,7 @@ def assert_close(actual, expected, tolerance=1e-8):
 
 
 def assert_same_gradients(actual, expected, leaves, tolerance=1e-8):
+    leaves = [leaf for leaf in leaves if leaf.numel()]
     got = torch.autograd.grad(actual, leaves, retain_graph=True, materialize_grads=True)
     wanted = torch.autograd.grad(expected, leaves, retain_graph=True, materialize_grads=True)
     floor = 1e-3 * max(1, *(b.abs().max() for b in wanted))  # for those that are zero
