@@ -139,7 +139,9 @@ class Objective:
         prior = curvature.prior + np.diag(least[1:] + 1e-6)
         posterior = prior + curvature.data
         each = np.log1p(curvature.data_diagonal / (curvature.prior_diagonal + vague))[self.many]
-        narrowing = np.linalg.slogdet(posterior)[1] - np.linalg.slogdet(prior)[1] + each.clip(max=2).sum()
+        narrowing = (
+            np.linalg.slogdet(posterior)[1] - np.linalg.slogdet(prior)[1] + each.clip(max=2).sum()
+        )
         return narrowing / 2, posterior
 
     def newton(self, curvature: Curvature, gradient: Array) -> Callable[[Array], Array]:

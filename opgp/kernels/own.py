@@ -127,10 +127,7 @@ class TriangularNoise(Coupling):
         return sandwich(units[:, None] * self.loadings(dtype) / units, self.own(dtype))
 
     def start(self, covariance: Tensor) -> None:
-        """`covariance` is in proportion to the outputs'."""
-        if self.own.is_untouched:
-            self.units.copy_(deviations(covariance))
-            self.own.start(covariance)
+        self.own.start(covariance)
 
 
 class Triangular(OwnKernels):
@@ -184,7 +181,11 @@ class Triangular(OwnKernels):
         return self.units.to(dtype)[:, None] * self.loadings(dtype)
 
     def noise(self) -> Coupling:
-        return TriangularNoise(self.loadings) if self.shared_noise else super().noise()
+        if not self.shared_noise:
+            return super().noise()
+        noise = TriangularNoise(self.loadings)
+        noise.units = self.units  # the same tensor, which `start` may yet fill
+        return noise
 
 
 class SharedPlusOwn(Sum):
