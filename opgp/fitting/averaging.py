@@ -12,7 +12,7 @@ import numpy as np
 from .._utils.modules import independent_copy
 from ..models.average import Average, Parts
 from ..solvers import NotPositiveDefinite
-from .blocks import Array, Correlated, K, LearnedCovariance, Standard
+from .blocks import Array, Correlated, Standard
 from .candidate import Candidate
 from .objective import Objective
 from .optimise import Outcome, Peak, optimise
@@ -95,8 +95,7 @@ class _Cloud:
         # The signs of the slopes beside the peak orient the axes, whatever those of the outputs.
         self._tamed(0.2 * common)
         self.signs = np.where(np.bincount(groups, objective.gradient() * ~common)[1:] < 0, -1, 1)
-        signal = [isinstance(b, LearnedCovariance) and not b.is_noise for b in objective.blocks]
-        self.amplitudes = common & np.repeat(signal, [block.count for block in objective.blocks])
+        self.amplitudes = np.concatenate([b.amplitude * b.common for b in objective.blocks])
         normal = np.random.default_rng(0).normal(size=(pairs, len(self.signs)))
         left, _, right = np.linalg.svd(normal, full_matrices=False)
         white = left @ right  # as nearly uncorrelated as so few can be
@@ -123,7 +122,7 @@ class _Cloud:
 
     def recentre(self) -> None:
         """Takes one Newton step on the loss averaged over the draws."""
-        objective, slope, precision = self.objective, 0.0, 0.0
+        objective, slope, precision = self.objective, 0 * self.precision[0], 0 * self.precision
         for step in self._steps():
             self._tamed(step)
             slope += np.bincount(objective.groups, objective.gradient())[1:]
@@ -139,12 +138,13 @@ class _Cloud:
 
         An amplitude that is known from few degrees of freedom has a long upper tail, and all that
         scales with it has long tails too, as under Student's t. That holds all the more for an
-        output that is regressed on others from a few rows. The factors match long Markov chains.
+        output that is regressed on others from a few rows.
         """
         steps = self._steps()
-        doubt = np.square(steps[:, self.amplitudes]).mean(0).max(initial=0) ** 0.5
-        scarce = any(np.any(getattr(block, "caution", 0)) for block in self.objective.blocks)
-        wider = 1 + (K.get("w", 1.0) if scarce else 0.4) * min(doubt, 0.7)
+        doubt = np.square(steps * self.amplitudes).mean(0).max() ** 0.5
+        candidate = self.objective.candidate
+        scarce = candidate.overlap.min() < min(candidate.rows / 2, 5 * len(candidate.variances))
+        wider = 1 + (1.2 if scarce else 0.4) * min(doubt, 0.7)
         for step in wider * steps + 0.3 * self.amplitudes * steps**2:
             self._tamed(step, tracked=False)
             self.objective.density.write()

@@ -17,14 +17,9 @@ from ..kernels import Covariance
 
 Array = Any  # of NumPy, in double precision
 
-import os
-
-K = eval(os.environ.get("K", "{}"))
-_APART = K.get("a", 0.8)  # the scale by which the logarithms of one kernel's lengthscales differ
-_LEAN = K.get(
-    "l", 0.3
-)  # the density of the logarithm of a small noise variance is its power of this
-_MIXED = K.get("m", 1.0)  # the density of correlations is their determinant to this power
+_APART = 0.8  # the scale by which the logarithms of one kernel's lengthscales differ
+_LEAN = 0.3  # the density of the logarithm of a small noise variance is its power of this
+_MIXED = 1.0  # the density of correlations is their determinant to this power
 
 
 def host(tensor: Tensor) -> Array:
@@ -52,6 +47,7 @@ class Block(ABC):
         value: what the density depends on, at the last `move`.
         reach: for each coordinate, the length of a bold step.
         common: which coordinates, moved alike, change its overall size.
+        amplitude: by how much each of those moves the logarithm of a deviation of the signal.
         whole: whether they are so few that the information between all of them is found.
     """
 
@@ -60,6 +56,7 @@ class Block(ABC):
     reach: Array
     common: Array
     whole = True
+    amplitude = 0.0
     vague = 0.3
     """Over `reach` squared, the least curvature of its prior, by which candidates are weighed."""
 
@@ -156,8 +153,11 @@ class Positive(Block):
 
     tied = False
 
-    def __init__(self, raw: Tensor, floor: Array = 0.0, *, width: float | None) -> None:
+    def __init__(
+        self, raw: Tensor, floor: Array = 0.0, *, width: float | None, is_variance: bool = False
+    ) -> None:
         self.raw, self.floor, self.width = raw, floor, width
+        self.amplitude = 0.5 * is_variance
         self.centre()
         self.expected = self.origin if width else None
 
@@ -226,7 +226,7 @@ class LearnedCovariance(Block):
 
     def __init__(self, module: Covariance, is_noise: bool, expected: Array | None) -> None:
         self.module, self.is_noise, self.expected = module, is_noise, expected
-        self.raw, self.rows = module.raw_factor, 1.0
+        self.raw, self.rows, self.amplitude = module.raw_factor, 1.0, float(not is_noise)
         self.others: list[Covariance] = []
         self.floor = (1e-8 if self.raw.dtype == torch.float64 else 1e-3) * is_noise
 
@@ -336,7 +336,7 @@ class Correlated(LearnedCovariance):
         self.root, self.lower = unit * (whiten @ vectors) * values, np.tril_indices(d, -1, rank)
         if np.any(self.caution) and rank == d:  # X is then their regression on the other outputs
             order = np.argsort(self.caution, stable=True)
-            self.root[order] = np.linalg.qr(self.root[order].conj().T, mode="r").conj().T
+            self.root[order] = np.linalg.qr(self.root[order].conj().T).R.conj().T
         self.parts = np.array([1, 1j] if module.complex else [1.0])
         self.common = np.arange(self.count) < rank
         self.reach = np.where(self.common, 1.0, 3.0)

@@ -26,7 +26,6 @@ from .blocks import (
     Block,
     Correlated,
     Free,
-    K,
     LearnedCovariance,
     Positive,
     Standard,
@@ -44,6 +43,7 @@ class Candidate:
 
     Attributes:
         variances: of the outputs.
+        understated: the logarithms of the factors by which those fall short, if values are few.
         rows: how many values an output has, on average.
         priors: the caller's, as from `named_priors`.
     """
@@ -54,7 +54,8 @@ class Candidate:
 
     def __init__(self, parts: Parts, moments: Moments) -> None:
         self.parts, self.priors = parts, list(parts.named_priors())
-        self.variances, self.counts = moments.variances, host(moments.counts)
+        self.variances = moments.variances
+        self.understated = np.log1p(8 / host(moments.counts).clip(2))
         self.blocks: list[Block] = []
         signal = {*parts.kernel.modules(), *parts.mean.modules()}
         for module in parts.modules():
@@ -124,8 +125,8 @@ class Candidate:
             return Standard(raw)
         if isinstance(module, Covariance):
             expected = host(module(raw.dtype)).diagonal().real.clip(1e-300) if own else None
-            if expected is not None and module.d == len(self.counts):
-                expected = expected * (1 + 8 / self.counts.clip(2))  # few values understate it
+            if expected is not None and module.d == len(self.variances):
+                expected = expected * np.exp(self.understated)
             return LearnedCovariance.of(module, is_noise, expected)
         mean, constraint = self.parts.mean, getattr(module, f"{name}_constraint", None)
         if raw is mean.raw_constant:
@@ -138,7 +139,7 @@ class Candidate:
         if not plain and (kept := bounded(self.parts, module, name, width=width)) is not None:
             return kept
         if softplus:
-            return Positive(raw, floor, width=width)
+            return Positive(raw, floor, width=width, is_variance=name == "raw_outputscale")
         return Free(raw, self._deviation if any(raw is w for w in mean.parameters()) else None)
 
     @property
@@ -154,11 +155,8 @@ class Candidate:
         for block in covariances:
             block.rows = self.rows
             if block.module.d == len(overlap) > 1:
-                block.caution = (
-                    K.get("ca", 4)
-                    * (2 * len(overlap) / overlap.clip(1)).clip(max=1)
-                    * (overlap < self.rows / 2)
-                )
+                share = (2 * len(overlap) / overlap.clip(1)).clip(max=1)
+                block.caution = 4 * share * (overlap < self.rows / 2)
             block.others = [c.module for c in covariances if c.is_noise != block.is_noise]
         for each in self.blocks:
             each.centre()

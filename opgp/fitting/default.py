@@ -257,7 +257,8 @@ class Menu:
         if self.p > 3 or any(self.columns.categorical) or self.found.leader.candidate.cost > _CHEAP:
             return
         steady = [fitted for name, fitted in self.found.items() if VARYING not in name]
-        last, places = max(steady, key=lambda fitted: fitted.score), []
+        last = max(steady, key=lambda fitted: fitted.score)
+        places: list[tuple[Tensor, Tensor, float]] = []
         short = stationary(self.best_single()[2].parts.kernel)[0].lengthscale.detach()
         training = replace(self.training, variation=None)
         while len(places) < _BUMPS and (place := self._trouble(last)):

@@ -102,7 +102,8 @@ class Density:
             system = solver.system(problem)
         residual, inverse = problem.residual(system), Inverse.of(system)
         solution = inverse.factorization.solve(residual)
-        self.freedom, pulls = freedom_of(system, solution), len(self.blocks) * [None]
+        self.freedom = freedom_of(system, solution)
+        pulls: list[Array] = len(self.blocks) * [None]
         if guess:
             with torch.enable_grad():
                 pull = self.gradient_of((solution.conj() * system.matmul(solution)).real.sum())

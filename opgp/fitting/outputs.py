@@ -80,10 +80,10 @@ def _two_terms(menu: Menu, smoothness: str, tied: bool, joint: Fitted) -> None:
         menu.affordable(name + TIED * tied, candidate)
 
     before = found.leader
-    kernels = (menu.coded(menu.base(name)) for name in names)
+    shared, own = (menu.coded(menu.base(name)) for name in names)
     attempt(
         "shared {} + own {}".format(*names),
-        SharedPlusOwn(*kernels, d, complex=menu.training.complex),
+        SharedPlusOwn(shared, own, d, complex=menu.training.complex),
     )
     costly = found.leader is not before and found.leader.candidate.cost > DENSE_FLOPS / 5
     if gained and values >= 5 * d**2 and not costly:
@@ -150,7 +150,7 @@ class _Table:
         data = Observations(x, self.y[seen, j], noise=noise)
         moments = Moments.of(data, mean=None if self.learned else Mean(0.0))
         mean = Mean(moments.centre, learned=self.learned)
-        options = {"unlogged": None, "levels": None, "variation": None}
+        options: Any = {"unlogged": None, "levels": None, "variation": None}
         found = Comparison(replace(joint, data=data, moments=moments, mean=mean, **options))
         menu = self._menu(found, earlier)
         candidate = found.training.begin(menu.term(menu.base(smoothness)), tied=tied)
@@ -198,6 +198,8 @@ class _Table:
                 (k.outputscale for k in own.kernel.modules() if isinstance(k, ScaleKernel)), 1
             )
             latent.outputscale = size * scale
+            block = candidate.block_of(latent.raw_outputscale)  # its prior is that of a variance
+            block.expected, block.width = block.expected + candidate.understated[j] + 1, 1.3
             _inherit(candidate, latent, leader.candidate, own.kernel)
             constants[j] = own.mean.constant.sum() - self.centre[j]
             variances[j] = own.noise.matrix[0, 0] if own.noise else 0
@@ -213,7 +215,8 @@ class _Table:
         if self.learned:
             shifts = self.units * mm(loadings, (constants / self.units)[:, None])[:, 0]
             candidate.parts.mean.raw_constant.copy_((self.centre + shifts)[:, None])
-        if (noise := candidate.parts.noise) is not None:
+        noise: Any = candidate.parts.noise
+        if noise is not None:
             getattr(noise, "own", noise).approximate(variances.diag())
         menu.affordable(name, candidate)
 

@@ -167,7 +167,7 @@ class Network:
         training = replace(training, moments=moments, mean=mean)
         with suppress(MemoryError):
             rival = training.begin(_plain(training, self.columns))
-            if training.cost(rival) < max(10 * training.cost(candidate), SEARCH_FLOPS):
+            if rival.cost < max(10 * candidate.cost, SEARCH_FLOPS):
                 return rival
         return None
 

@@ -58,8 +58,6 @@ class Categorical(Kernel):
 
     offset_variance = Constrained()
 
-    selects_columns = True  # it has taken over the `active_dims` of its base kernel
-
     def __init__(self, base_kernel: Kernel, columns: Sequence[int], **kwargs: Any) -> None:
         require_scalar(base_kernel, "base_kernel")
         if base_kernel.active_dims is not None:
