@@ -144,7 +144,7 @@ class _Cloud:
         doubt = np.square(steps * self.amplitudes).mean(0).max() ** 0.5
         candidate = self.objective.candidate
         scarce = candidate.overlap.min() < min(candidate.rows / 2, 5 * len(candidate.variances))
-        wider = 1 + (1.2 if scarce else 0.4) * min(doubt, 0.7)
+        wider = 1 + (1.5 if scarce else 0.4) * min(doubt, 0.7)
         for step in wider * steps + 0.3 * self.amplitudes * steps**2:
             self._tamed(step, tracked=False)
             self.objective.density.write()
