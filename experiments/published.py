@@ -147,7 +147,7 @@ def mulan(name, folder):
 
 def gaps(name, folder):
     row = run(name, folder)[1]
-    scores = {row["metric"]: row["fill"], "coverage": row["fill coverage"]}
+    scores = {row["metric"]: row["predict"], "coverage": row["predict coverage"]}
     yield {**scores, "seconds": row["seconds"], "kernel": row["kernel"]}
 
 

@@ -19,7 +19,7 @@ Array = Any  # of NumPy, in double precision
 
 _APART = 0.8  # the scale by which the logarithms of one kernel's lengthscales differ
 _LEAN = 0.3  # the density of the logarithm of a small noise variance is its power of this
-_MIXED = 1.0  # the density of correlations is their determinant to this power
+_MIXED = 0.5  # the density of correlations is their determinant to this power
 
 
 def host(tensor: Tensor) -> Array:

@@ -4,6 +4,7 @@ Each family is tried only where cheap evidence says that it may matter, and each
 where a similar one ended.
 """
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -284,13 +285,16 @@ class Menu:
 
     @torch.no_grad()
     def _trouble(self, fitted: Fitted) -> tuple[Tensor, Tensor, float] | None:
-        """A peak shortens the lengthscale until no error shows it, so the errors are those of a
-        longer one."""
-        raw = stationary(fitted.parts.kernel)[0].raw_lengthscale
-        before, background = raw.clone(), stationary(fitted.parts.kernel)[0]
+        """A peak shortens the lengthscale and lowers the noise until no error shows it. So the
+        errors are those of a longer lengthscale, and then of that with much noise."""
+        parts, before = fitted.parts, copy.deepcopy(fitted.parts.state_dict())
+        background = stationary(parts.kernel)[0]
         background.lengthscale = 3 * background.lengthscale
         place = Residuals.of(fitted.candidate).trouble()
-        raw.copy_(before)
+        if place is None and isinstance(parts.noise, Covariance):
+            parts.noise.approximate(0.5 * self.training.moments.covariance)
+            place = Residuals.of(fitted.candidate).trouble()
+        parts.load_state_dict(before)
         return place
 
 

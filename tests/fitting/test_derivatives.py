@@ -12,7 +12,7 @@ from opgp import solvers
 from opgp.fitting.density import Density
 from opgp.fitting.formula import Formula
 from opgp.fitting.objective import Objective
-from opgp.fitting.training import Training
+from opgp.fitting.training import Training, Variation
 from opgp.kernels import Separable
 from opgp.kernels.means import Mean
 from opgp.models.moments import Moments
@@ -108,3 +108,23 @@ def test_a_small_fit_takes_few_steps():
     x = points(60)
     y = torch.stack([(4 * x[:, 0]).sin(), x[:, 1] ** 2], 1) + 0.1 * normal(60, 2)
     assert opgp.fit(x, y, kernel=MaternKernel(ard_num_dims=2)).search.steps <= 12
+
+
+@pytest.mark.parametrize("each", [False, True])
+@pytest.mark.parametrize("complex", [False, True])
+def test_varying_noise_and_a_scarce_output(complex, each):
+    """The formula against autograd, and both against finite differences."""
+    x, y = points(14), normal(14, 3, complex=complex)
+    y[3:, 1] = torch.nan
+    moments = Moments.of(data := opgp.Observations(x, y))
+    training = Training(data, moments, Mean(moments.centre, learned=True), True, complex)
+    training.variation = Variation([1], torch.tensor([[0.0, 0.4, 1.0]]).double(), each)
+    objective = Objective(training.begin(FORMULAS["one"](complex).double(), scan=False, tied=True))
+    found, u = [], 0.2 * np.cos(np.arange(len(objective.centre())))
+    for density in objective.density, Density(objective.candidate):
+        objective.density, objective.information = density, None
+        objective.value(u)
+        gradient = objective.gradient()
+        found.append(objective.curvature().data)
+        assert_close(gradient, differences(objective.value, u), 1e-6)
+    assert_close(*found, 1e-3)
