@@ -64,7 +64,7 @@ def _is_pinned(peak: Peak) -> bool:
 
 
 def _draws(candidate: Candidate, outcome: Outcome, pairs: int) -> list[Draw]:
-    if not candidate.blocks or candidate.has_network or not outcome.converged:
+    if not candidate.blocks or candidate.has_network or not outcome.converged or candidate.rows < 2:
         return []
     peak = outcome.peak or optimise(Objective(candidate), 1, bool).peak
     assert peak is not None

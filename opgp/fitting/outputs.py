@@ -45,7 +45,9 @@ def differing_outputs(menu: Menu) -> None:
     for place, j in enumerate(order[1:], 1):
         chained[j] = table.fit(j, order[:place], smoothness, tied)
         total += chained[j].leader.score
-    if total < max(menu.found.leader.score - 3 * _NEARLY, separate - _NEARLY / 2):
+    # With gaps the scalar fits rest on guesses, so their evidence says little.
+    unsure = table.y.numel() <= _SMALL and table.y.isnan().any()
+    if not unsure and total < max(menu.found.leader.score - 3 * _NEARLY, separate - _NEARLY / 2):
         return
     for place, j in enumerate(order):
         table.refine(chained[j], order[:place])

@@ -45,6 +45,12 @@ class Variation(NamedTuple):
     each: bool
 
 
+class _Quick(Automatic):
+    """For a subset, where a few digits matter less than the time of a matrix."""
+
+    _least_noise = 1e-13
+
+
 @dataclass
 class Training:
     """What all candidates of one fit share. `data` is on the modelled scale."""
@@ -133,7 +139,8 @@ class Training:
     def use(self, candidate: Candidate, rows: Tensor | None) -> None:
         """Gives it those rows of the data, or all. A subset is solved exactly."""
         parts, solver = candidate.parts, as_solver(self.solver)
-        candidate.solver = solver if rows is None or solver.exact else Automatic()
+        asked = self.solver is not None and solver.exact
+        candidate.solver = solver if rows is None or asked else _Quick()
         data = parts.noisy(self.data if rows is None else self.data.take(rows))
         kernel = parts.mean.around(parts.kernel)
         candidate.problem = Problem(kernel, parts.mean, data, data.x.dtype, self.complex)

@@ -35,6 +35,7 @@ class Automatic(Solver):
     """
 
     exact = True
+    _least_noise = 1e-8  # of the variance, for a state space where a matrix would fit
 
     @property
     def request(self) -> "Requested | None":
@@ -56,7 +57,7 @@ class Automatic(Solver):
         with torch.no_grad():
             own, rival = cheapest(system), cheapest(self._sized(problem))
             # The filter loses digits where noise vanishes, so a matrix that fits is then preferred.
-            wins = own < rival and (rival > _LONG or system.unfactored.has_noise(1e-8))
+            wins = own < rival and (rival > _LONG or system.unfactored.has_noise(self._least_noise))
             return system if wins else None
 
     @torch.no_grad()

@@ -264,16 +264,16 @@ def test_complex_outputs_with_a_real_coupling():
 def test_inference_mode_and_a_state_loaded_by_hand():
     x, y, new, _ = simulate(20, 2)
     with torch.inference_mode():
-        model = opgp.fit(x.clone(), y.clone(), kernel=RBFKernel())
+        model = opgp.fit(x.clone(), y.clone(), kernel=RBFKernel(), average=False)
     twin = opgp.ExactModel(opgp.Observations(x, y), learned(RBFKernel())).double()
     twin.load_state_dict(model.state_dict())
     assert_close(twin.predict(new).mean, model.predict(new).mean)
 
 
-def test_outputs_of_different_roughness_get_a_coupling_each():
+def test_outputs_of_different_roughness_get_a_kernel_each():
     x = torch.linspace(0, 10, 120, dtype=torch.float64)
     y = torch.stack([x.sin(), 0.2 * normal(120).cumsum(0)], 1) + 0.02 * normal(120, 2)
-    assert opgp.fit(x, y).search.chosen.endswith("a coupling each")
+    assert isinstance(opgp.fit(x, y).kernel, kernels.OwnKernels)
 
 
 def test_the_default_dtype_changes_nothing():
