@@ -25,12 +25,16 @@ nav:
   - index.md
   - Tutorials:
       - Multi-task regression: tutorial.md
+      - Forecasting: forecasting.md
+      - Kriging with covariates: kriging.md
+      - Two fidelities: fidelities.md
       - PyTorch models: gpytorch.md
       - Quantum states: quantum.md
       - Curves and measures: curves-and-measures.md
       - Operator theory: operator-theory.md
   - Manual:
       - regression.md
+      - What fit does: fit.md
       - tables.md
       - saving.md
       - adapters.md
