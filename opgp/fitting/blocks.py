@@ -20,6 +20,7 @@ Array = Any  # of NumPy, in double precision
 _APART = 0.8  # the scale by which the logarithms of one kernel's lengthscales differ
 _LEAN = 0.3  # the density of the logarithm of a small noise variance is its power of this
 _MIXED = 0.5  # the density of correlations is their determinant to this power
+_BLUR = 0.02  # added to its eigenvalues, so that the data can show a correlation to be perfect
 
 
 def host(tensor: Tensor) -> Array:
@@ -398,11 +399,13 @@ class Correlated(LearnedCovariance):
             weights = weights + self.caution / inflation
             pull += (self.caution / variances)[:, None] * factor
             excess = abs(inverse) ** 2 * weights
-            mixed = 2 * np.linalg.slogdet(factor / deviations[:, None])[1]
-            logdet = mixed + np.log(variances / anchor).sum()
+            logdet = 2 * np.linalg.slogdet(factor / np.sqrt(anchor)[:, None])[1]
+            blurred = self.value / deviations / deviations[:, None] + _BLUR * np.eye(d)
+            mixed, sharp = np.linalg.slogdet(blurred / (1 + _BLUR))[1], np.linalg.inv(blurred)
             value += (shrinkage * (logdet - d) + excess.sum()) / 2 - _MIXED * mixed
-            pull += 2 * _MIXED * factor / variances[:, None]
-            inner = (shrinkage - 2 * _MIXED) * np.eye(d) - (inverse * weights) @ inverse.conj().T
+            sharp = sharp - np.diag(1 - _BLUR * sharp.diagonal())
+            pull -= 2 * _MIXED * sharp @ (factor / deviations[:, None]) / deviations[:, None]
+            inner = shrinkage * np.eye(d) - (inverse * weights) @ inverse.conj().T
             pull += inverse.conj().T @ inner / deviations[:, None]
             if self.anchor is None:
                 pull += (shrinkage * (inflation - 1) / variances)[:, None] * factor

@@ -199,9 +199,10 @@ class Menu:
         """A trend, seasons and a rest, for the periods that the periodogram of a time shows."""
         if (y := as_table(self.data)) is None:
             return
+        least = -3 if self.points <= 60 else 0  # a few cycles show little gain, and cost little
         for column in self.columns.times:
             times, on = self.data.x[:, column], {"active_dims": [column]} if self.p > 1 else {}
-            lengths = [period.length for period in periods(times, y, 3) if period.gain > 0]
+            lengths = [period.length for period in periods(times, y, 3) if period.gain > least]
             for count in range(1, len(lengths) + 1):
                 self._seasonal(lengths[:count], on, spread(times[:, None]), count == len(lengths))
             self._trended(on, spread(times[:, None]))

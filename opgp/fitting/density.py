@@ -91,7 +91,8 @@ class Density:
             The information between the groups, and a guess at that of each single coordinate.
         """
         guess, count = not all(block.whole for block in self.blocks), places[-1].stop
-        problem, solver = self.candidate.problem, Automatic()
+        problem, solver = self.candidate.problem, self.candidate.solver
+        solver = solver if isinstance(solver, Automatic) else Automatic()
         cheap = self.candidate.solver.exact and self.candidate.cost <= DENSE_FLOPS
         rows = None if cheap else affordable_rows(problem, self.candidate.solver, _FLOPS)
         if rows is not None:

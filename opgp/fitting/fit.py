@@ -72,7 +72,7 @@ def fit(
         directions: see `Observations`.
         excess_noise: whether to learn a noise covariance on top of the known noise.
         likelihood: None lets the data decide whether the learned noise varies with x, and whether
-            some values are gross outliers. "gaussian" keeps it constant, and keeps every value.
+            some values are gross outliers. "gaussian" keeps it constant, and finds none.
         average: whether predictions average over the plausible kernels and hyperparameters.
         transform: "log" models log y; `kernel` and `mean` then describe log y too.
         solver: None for the cheapest exact one.

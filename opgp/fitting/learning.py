@@ -75,7 +75,7 @@ def learn(
             factors = [Covariance(d, complex=is_complex) for d in kept.output_shape or (1,)]
             kernel = Separable(kernel, TensorProduct(*factors) if factors[1:] else factors[0])
         kernel, is_complex = operator_kernel(kernel, kept)
-    columns = _columns(request.schema, data.x.shape[1])
+    columns = _columns(request.schema, data.x)
     ragged = kernel is not None and kernel.reader is not None
     adapts = adapts and all(source.rows is None for source in data.sources)
 
@@ -147,14 +147,15 @@ def _structures(menu: Menu) -> None:
     differing_outputs(menu)
 
 
-def _columns(schema: Schema, p: int) -> Columns:
-    """A lone column of numbers may be a time too."""
-    inputs = schema.inputs or ()
+def _columns(schema: Schema, x: Tensor) -> Columns:
+    """Plain numbers may be a time too: a lone column, or the first by which the rows are sorted."""
+    inputs, p = schema.inputs or (), x.shape[1]
     categorical = list(schema.categorical) if len(inputs) == p else p * [None]
-    times = [i for i, part in enumerate(inputs) if part.kind != "numbers" or p == 1] or [0] * (
-        p == 1
-    )
-    return Columns(categorical, [i for i in times if not categorical[i]])
+    times = [i for i, part in enumerate(inputs) if part.kind != "numbers" and not categorical[i]]
+    if not times:
+        rising = ((x[1:] >= x[:-1]).all(0) & (x[-1] > x[0])) | (p == 1)
+        times = [i for i in rising.nonzero()[:, 0].tolist() if not categorical[i]][:1]
+    return Columns(categorical, times)
 
 
 def _training(
@@ -166,7 +167,7 @@ def _training(
 ) -> Training:
     """With the mean and the moments that all candidates start from."""
     modelled, mean = log_of(data) if request.transform else data, request.mean
-    categorical = _columns(request.schema, data.x.shape[1]).categorical
+    categorical = _columns(request.schema, data.x).categorical
     mean = mean_for_slopes(kernel, modelled) if mean is None else mean
     scaling = "each" if kernel is None else kernel.output_scaling
     moments = Moments.of(modelled, scaling if mean is None else "each")

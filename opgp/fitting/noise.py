@@ -20,6 +20,7 @@ from .training import Training, Variation
 VARYING = ", varying noise"
 
 _ROUNDS = 6
+_SILENT = 1e-5  # of the outputs' variances: less noise is none, and errors are the kernel's
 _DOUBTED_FLOPS = 2e8  # of a step, up to which the choice of noise is worth many fits
 _MARGIN = 2.0  # nats by which setting values aside must win
 
@@ -53,7 +54,9 @@ def vary_noise(found: Comparison, skipped: list[bool]) -> None:
         other, variation = name.replace(VARYING, ""), None
         if leader.candidate.cost > _DOUBTED_FLOPS:
             return
-    elif type(leader.parts.noise) is Covariance and name + VARYING not in found:
+    elif type(noise := leader.parts.noise) is Covariance and name + VARYING not in found:
+        if (noise.matrix.diagonal().real < _SILENT * leader.candidate.variances).all():
+            return
         other, variation = name + VARYING, residuals_of(found, leader).variation(skipped)
         if variation is None:
             return

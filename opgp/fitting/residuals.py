@@ -19,7 +19,7 @@ _GROSS = (8.0, 0.5), (20.0, 0.15)
 """An error is gross beyond so many typical errors, and so much of its output's spread."""
 
 _MOST = 0.15  # of an output's values may be suspects
-_LEAST = 15  # values, below which an output has none
+_LEAST = 8  # values, below which an output has none
 _NEAR = 5  # points that must agree on a peak or a jump
 _DENSE = 1000  # values, up to which each output may have its own level of noise
 
@@ -68,12 +68,31 @@ class Residuals(NamedTuple):
         far = reduce(or_, ((scores > a) & (self.errors > 1.48 * b * sizes) for a, b in _GROSS))
         far |= ~known & (scores > 4.5) & (self.errors > 3 * sizes)  # they may hide one another
         far &= (sizes > 0) & (counts[outputs] >= _LEAST)
+        far &= self._stands_out(far, outputs)
         # One outlier throws off the rest of its row, and its neighbours.
         scores = scores * (far & ~known)
         worst = (scores == scores.amax(1, keepdim=True)) & (scores > scores.max() / 3)
         found = far & (known | worst)
-        few = outputs[found].bincount(minlength=self.data.d) <= _MOST * counts
+        few = outputs[found].bincount(minlength=self.data.d) <= (_MOST * counts).clamp_min(1)
         return found.where(few[outputs], known & far)
+
+    def _stands_out(self, far: Tensor, outputs: Tensor) -> Tensor:
+        """Which of the `far` values miss by much more than their nearest others differ. At a steep
+        end or a jump a model may miss by far, but the values change fast there too."""
+        x, y = (self.data.x - self.data.x[:1]) / spread(self.data.x), self.data.values
+        result = torch.zeros_like(far)
+        for output in outputs[far].unique().tolist():
+            own, others = far & (outputs == output), self.data.observed & ~far & (outputs == output)
+            near, here = x[others.nonzero()[:, 0]], x[own.nonzero()[:, 0]]
+            if not len(near):
+                continue
+            count, pieces = min(_NEAR - 1, len(near)), here.split(max(2**22 // len(near), 1))
+            nearest = torch.cat([torch.cdist(a, near).topk(count, 1, False)[1] for a in pieces])
+            around, offsets = y[others][nearest], near[nearest] - here[:, None]
+            widths = (around[:, None] - around[..., None]).abs().amax((1, 2))
+            at_edge = offsets.mean(1).norm(dim=-1) > 0.95 * offsets.norm(dim=-1).mean(1)
+            result[own] = self.errors[own] > torch.where(at_edge, 8, 3) * widths
+        return result
 
     def variation(self, skipped: list[bool]) -> Variation | None:
         """How the noise seems to vary along the columns that are not `skipped`, if it does."""

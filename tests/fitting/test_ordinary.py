@@ -197,3 +197,42 @@ def test_an_average_collapses_where_the_data_pin_the_model_down():
     x, y, _, _ = sampled(pair, 300, 0.05, p=2)(np.random.default_rng(0))
     assert opgp.fit(x, y, kernel=MaternKernel(ard_num_dims=2)).average is None
     assert opgp.fit(x[:12], y[:12], kernel=MaternKernel(ard_num_dims=2)).average is not None
+
+
+@pytest.mark.parametrize("n", [16, 28])
+@pytest.mark.parametrize(
+    "function", [lambda x: 1 / (x + 0.02), lambda x: np.exp(8 * x), np.sqrt, lambda x: x > 0.4]
+)
+def test_a_steep_end_or_a_jump_is_no_outlier(function, n):
+    x = np.linspace(0, 1, n)
+    assert not opgp.fit(x, function(x)).outliers.any()
+
+
+def test_one_slip_among_few_rows():
+    x = np.linspace(0, 6, 14)
+    y = 20 + 3 * np.sin(x) + 0.3 * np.random.default_rng(0).normal(size=14)
+    y[7] *= 10
+    assert opgp.fit(x, y).outliers.nonzero().tolist() == [[7]]
+
+
+@pytest.mark.parametrize(("n", "step", "mean"), [(21, 4, "linear"), (41, 8, None)])
+def test_exact_fidelities(n, step, mean):
+    def function(x):
+        dear = (6 * x - 2) ** 2 * np.sin(12 * x - 4)
+        return np.c_[dear / 2 + 10 * x - 10, dear]
+
+    x, new = np.linspace(0, 1, n), np.linspace(0, 1, 77)
+    y = function(x)
+    y[np.arange(n) % step != 0, 1] = np.nan
+    law = opgp.fit(x, y, mean=mean).predict(new)
+    miss = abs(law.mean.numpy() - function(new))[:, 1]
+    assert miss.max() < 0.1
+    assert np.mean(miss < 1.96 * law.stddev.numpy()[:, 1]) > 0.88
+
+
+@pytest.mark.parametrize(("n", "columns"), [(36, 1), (120, 2)])
+def test_a_season_is_found_in_three_cycles_and_beside_another_column(n, columns):
+    rng, t = np.random.default_rng(0), np.arange(n + 12.0)
+    x, truth = np.c_[t, rng.random(n + 12)][:, :columns], 100 + t + 10 * np.sin(2 * np.pi * t / 12)
+    law = opgp.fit(x[:n], truth[:n] + rng.normal(size=n)).predict(x[n:])
+    assert np.sqrt(np.mean((law.mean.numpy() - truth[n:]) ** 2)) < 2
