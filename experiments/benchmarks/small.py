@@ -3,13 +3,15 @@
 python -m experiments.benchmarks.small [--only TEXT]
 """
 
+import time
+
 import numpy as np
 import torch
 from gpytorch.kernels import MaternKernel
 
 import opgp
 
-from .harness import arguments, measure, relative_error, show
+from .harness import Measurement, arguments, measure, relative_error, show
 from .problems import Problem
 
 
@@ -24,9 +26,9 @@ def sample(n, seed):
 
 
 def fitted(x, y, ours):
-    """A function from points to their means and deviations."""
-    if ours:
-        model = opgp.fit(x, y, kernel=MaternKernel(ard_num_dims=3))
+    """A function from points to their means and deviations. `ours` holds options, or is None."""
+    if ours is not None:
+        model = opgp.fit(x, y, kernel=MaternKernel(ard_num_dims=3), **ours)
         return lambda new: ((law := model.predict(new)).mean.numpy(), law.stddev.numpy())
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
@@ -66,6 +68,41 @@ def update(problem, reuse):
     return job
 
 
+def loops(ours):
+    """Bayesian optimisation of Branin-Currin. The seconds are those of the refits alone."""
+    from botorch import fit_gpytorch_mll
+    from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
+    from botorch.models import SingleTaskGP
+    from botorch.test_functions.multi_objective import BraninCurrin
+    from botorch.utils.multi_objective.box_decompositions import DominatedPartitioning
+    from gpytorch.mlls import ExactMarginalLogLikelihood
+
+    from opgp.botorch import Model
+
+    problem, seconds, volumes = BraninCurrin(negate=True).double(), 0.0, []
+    for seed in range(3):
+        torch.manual_seed(seed)
+        x = torch.rand(6, 2, dtype=torch.float64)
+        for _ in range(15):
+            started = time.perf_counter()
+            if ours:
+                model = Model(opgp.fit(x, problem(x)))
+            else:
+                model = SingleTaskGP(x, problem(x))
+                fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+            seconds += time.perf_counter() - started
+            gain = qLogNoisyExpectedHypervolumeImprovement(
+                model, problem.ref_point, x, prune_baseline=True
+            )
+            options = torch.rand(500, 1, 2, dtype=torch.float64)
+            with torch.no_grad():
+                x = torch.cat([x, options[gain(options).argmax()]])
+        volumes.append(
+            DominatedPartitioning(problem.ref_point, problem(x)).compute_hypervolume().item()
+        )
+    return Measurement(seconds / 3, 0, None), {"hypervolume": np.mean(volumes)}
+
+
 def wide(rows, columns, outputs):
     rng = np.random.default_rng(0)
     latent = rng.uniform(size=(rows, 2))
@@ -75,7 +112,11 @@ def wide(rows, columns, outputs):
 
 
 def main():
-    only, names = arguments(__doc__).only, {"opgp": True, "scikit-learn": False}
+    only, plain = arguments(__doc__).only, {"average": False, "likelihood": "gaussian"}
+    names = {"opgp": {}, "opgp, one model": plain, "scikit-learn": None}
+    if only in (title := "refits in a loop of 15 rounds, 2 objectives, 3 seeds"):
+        found = {name: loops(ours) for name, ours in (("opgp", True), ("SingleTaskGP", False))}
+        show(title, found)
     for n in 20, 60, 200:
         if only in (title := f"five fits with 500 predictions each, n={n}"):
             found = {name: measure(fits, n, ours, budget=1) for name, ours in names.items()}

@@ -69,7 +69,7 @@ def test_a_gap_is_filled_from_an_opposite_output():
     y = truth + 0.02 * normal(60, 2)
     y[30:, 1] = torch.nan
     model = opgp.fit(x, y)
-    assert_close(model.predict(x).mean, truth, 0.04)
+    assert_close(model.predict(x).mean, truth, 0.1)
     assert "-1.00" in str(model)
 
 

@@ -425,9 +425,12 @@ def test_kernels_on_measures_combine_with_each_other_only():
     "build", [distances.Fourier, lambda: distances.MeanEmbedding(ScaleKernel(RBFKernel()))]
 )
 def test_distances_between_measures_start_from_the_data(build):
-    x, y = samples_with_labels(50, np.random.default_rng(0))
-    model = opgp.fit(x[:30], y[:30], kernel=Radial(build()))
-    assert np.sqrt(np.mean((model.predict(x[30:]).mean.numpy() - y[30:]) ** 2)) < 0.25
+    errors = []
+    for seed in range(3):
+        x, y = samples_with_labels(50, np.random.default_rng(seed))
+        model = opgp.fit(x[:30], y[:30], kernel=Radial(build()), average=False)
+        errors.append(np.mean((model.predict(x[30:]).mean.numpy() - y[30:]) ** 2))
+    assert np.mean(errors) ** 0.5 < 0.25
 
 
 @pytest.mark.parametrize("reference", [0, -3, torch.zeros(0, 2)])
