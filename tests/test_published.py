@@ -24,10 +24,10 @@ def test_tecator(data_dir):
     ("name", "target", "missed"),
     [
         ("Jura", 0.47, {}),
-        ("EEG", 0.49, {}),
-        ("Air temperature", 0.1077, {}),
+        ("EEG", 0.27, {}),
+        ("Air temperature", 0.045, {}),
         ("Jura, log", 0.3996, {"error": 0.41}),
-        ("Exchange rates", 0.045, {"error": 0.065, "coverage": 0.7}),
+        ("Exchange rates", 0.045, {"error": 0.05, "coverage": 0.78}),
     ],
 )
 def test_default_fits(data_dir, name, target, missed):
@@ -39,11 +39,20 @@ def test_default_fits(data_dir, name, target, missed):
     found = published.run(name, data_dir)[1]
     error, coverage = found["predict"], found["predict coverage"]
     assert error <= missed.get("error", target)
-    assert coverage >= missed.get("coverage", 0.85)
-    met = {"error": error <= target, "coverage": coverage >= 0.85}
+    assert coverage >= missed.get("coverage", 0.88)
+    met = {"error": error <= target, "coverage": coverage >= 0.88}
     assert not any(met[figure] for figure in missed), "A target is now met; take it out of missed."
     if missed:
         pytest.xfail(f"the target for {' and '.join(missed)} is not met; see docs/results.md")
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "target"), [("airline", "RMSE", 35), ("motorcycle", "NLPD", 0.42)]
+)
+def test_series(data_dir, name, metric, target):
+    rows = list(published.SETS[name](data_dir))
+    assert sum(row[metric] for row in rows) <= target * len(rows)
+    assert sum(row["coverage"] for row in rows) >= 0.88 * len(rows)
 
 
 def test_heisenberg_bonds_from_shadows(data_dir):

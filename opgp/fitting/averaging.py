@@ -60,7 +60,9 @@ def _is_pinned(peak: Peak) -> bool:
     if coupled and data.d > 1 and objective.candidate.overlap.min() < _OVERLAP:
         return False
     values = int(data.observed.sum())
-    return objective.density.freedom >= 3 * max(shaping, 1) and values >= 12 * sum(sizes)
+    strict = 1 if data.layout.observed is None else 1.5  # gaps lean on the correlations
+    many = values >= 8 * strict * sum(sizes)
+    return many and objective.density.freedom >= 2 * strict * max(shaping, 2)
 
 
 def _draws(candidate: Candidate, outcome: Outcome, pairs: int) -> list[Draw]:
@@ -138,13 +140,13 @@ class _Cloud:
 
         An amplitude that is known from few degrees of freedom has a long upper tail, and all that
         scales with it has long tails too, as under Student's t. That holds all the more for an
-        output that is regressed on others from a few rows.
+        output that is regressed on others from a few rows, and where all rows are few.
         """
         steps = self._steps()
         doubt = np.square(steps * self.amplitudes).mean(0).max() ** 0.5
         candidate = self.objective.candidate
         scarce = candidate.overlap.min() < min(candidate.rows / 2, 5 * len(candidate.variances))
-        wider = 1 + (1.5 if scarce else 0.4) * min(doubt, 0.7)
+        wider = 1 + (1.5 if scarce else 0.4) * min(doubt, 0.7) + (3.5 / max(candidate.rows, 4)) ** 2
         for step in wider * steps + 0.3 * self.amplitudes * steps**2:
             self._tamed(step, tracked=False)
             self.objective.density.write()
