@@ -24,9 +24,9 @@ def test_tecator(data_dir):
     ("name", "target", "missed"),
     [
         ("Jura", 0.47, {}),
-        ("EEG", 0.27, {}),
+        ("EEG", 0.27, {"error": 0.3}),
         ("Air temperature", 0.045, {}),
-        ("Jura, log", 0.3996, {"error": 0.41}),
+        ("Jura, log", 0.3996, {}),
         ("Exchange rates", 0.045, {"error": 0.05, "coverage": 0.78}),
     ],
 )

@@ -68,7 +68,8 @@ class Residuals(NamedTuple):
         far = reduce(or_, ((scores > a) & (self.errors > 1.48 * b * sizes) for a, b in _GROSS))
         far |= ~known & (scores > 4.5) & (self.errors > 3 * sizes)  # they may hide one another
         far &= (sizes > 0) & (counts[outputs] >= _LEAST)
-        far &= self._stands_out(far, outputs)
+        while not torch.equal(far, far := self._stands_out(far, outputs)):
+            continue  # one that is cleared may clear its neighbour
         # One outlier throws off the rest of its row, and its neighbours.
         scores = scores * (far & ~known)
         worst = (scores == scores.amax(1, keepdim=True)) & (scores > scores.max() / 3)

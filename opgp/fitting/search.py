@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..kernels import OperatorKernel
+from ..kernels import OperatorKernel, VaryingNoise
 from ..models.average import Average, Parts
 from ..solvers import Inducing
 from ..solvers.choice import as_solver
@@ -23,6 +23,7 @@ SEARCH_FLOPS = 4e9
 """Candidates are compared on a subset if a step on all the data costs much more than this."""
 
 
+_SELECTED = 4.0  # nats that varying noise pays, as the same data chose its columns
 _HOPELESS = 6.0  # nats below the best candidate
 
 
@@ -108,7 +109,8 @@ class Fitted:
         """The log evidence, with the parameters integrated out by Laplace's method."""
         if (peak := self.outcome.peak) is None:
             return self.outcome.evidence
-        return float(-peak.loss - peak.objective.laplace(peak.curvature)[0])
+        chosen = _SELECTED * isinstance(self.parts.noise, VaryingNoise)
+        return float(-peak.loss - peak.objective.laplace(peak.curvature)[0] - chosen)
 
 
 class Comparison(dict[str, Fitted]):

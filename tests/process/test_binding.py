@@ -100,7 +100,7 @@ def test_editing_a_result_changes_no_other(transform):
 
 
 def test_known_noise_means_the_same_for_a_model_and_its_process():
-    model = opgp.fit(x := points(30), (4 * x).sin() + 0.3 * normal(30, 2))
+    model = opgp.fit(x := points(30), (4 * x).sin() + 0.3 * normal(30, 2), average=False)
     plain, learned = model.predict(x).variance, model.likelihood.covariance.matrix.diagonal()
     for given in {"noise": 0.01}, {"noise_covariance": 0.01 * torch.eye(2).double()}:
         for predict in model.predict, model.process.predict:
