@@ -229,12 +229,17 @@ class LearnedCovariance(Block):
         self.module, self.is_noise, self.expected = module, is_noise, expected
         self.raw, self.rows, self.amplitude = module.raw_factor, 1.0, float(not is_noise)
         self.others: list[Covariance] = []
-        self.floor = (1e-8 if self.raw.dtype == torch.float64 else 1e-3) * is_noise
+        self.floor: Array = (1e-8 if self.raw.dtype == torch.float64 else 1e-3) * is_noise
 
     @staticmethod
     def of(module: Covariance, is_noise: bool, expected: Array | None) -> "LearnedCovariance":
         kind = Variances if module.diagonal or module.d == 1 else Correlated
         return kind(module, is_noise, expected)
+
+    def allow_for(self, rounding: Array) -> None:
+        """Keeps noise above these variances."""
+        if self.is_noise and self.expected is not None:
+            self.floor = self.floor + rounding / self.expected
 
     @property
     def shrinkage(self) -> float:

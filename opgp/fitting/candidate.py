@@ -186,6 +186,7 @@ class Candidate:
             for block in self.crowded():
                 stack.enter_context(block.module.uncorrelated())
                 held[id(block)] = Variances(block.module, block.is_noise, block.expected)
+                held[id(block)].floor, held[id(block)].stated = block.floor, block.stated
             self.blocks = [held.get(id(block), block) for block in blocks]
             stack.callback(setattr, self, "blocks", blocks)
             yield

@@ -45,6 +45,7 @@ def pasted_rows(data: Observations) -> Tensor | None:
         chance = max(chance, (steps / (2 * widths)).clamp_max(1).prod().item())
     expected = repeats * chance
     plausible = copies <= expected + 3 * (expected * (1 - chance)) ** 0.5
+    plausible |= chance > 0.05 and copies < 0.97 * repeats  # replicates tie more than neighbours
     return None if plausible else originals.where(used, rows)
 
 

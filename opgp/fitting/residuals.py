@@ -13,7 +13,7 @@ from ..data.observations import Observations
 from ..kernels.varying import knot_features
 from ..linalg.matrices import identity, squared_modulus
 from .candidate import Candidate
-from .training import Variation
+from .training import Variation, rounding_of
 
 _GROSS = (8.0, 0.5), (20.0, 0.15)
 """An error is gross beyond so many typical errors, and so much of its output's spread."""
@@ -101,7 +101,11 @@ class Residuals(NamedTuple):
         x, squares, (n, q) = self.data.x[used], self.scores[used].square(), self.scores[used].shape
         low, high = x.aminmax(dim=0)
         columns = ((high > low) & ~low.new_tensor(skipped, dtype=torch.bool)).nonzero()[:, 0]
-        if n < 30 or not 0 < len(columns) * n <= 1e6 or _has_ties(self.data.values[used]):
+        if (
+            n < 40 + len(columns)
+            or not 0 < len(columns) * n <= 1e6
+            or rounding_of(self.data.values[used]).any()
+        ):
             return None
         x, shares = x[:, columns], torch.linspace(0, 1, min(max(n // 12, 4), 12)).to(x)
         ranked = x.sort(0).values[(shares * (n - 1)).round().long()].T
@@ -141,16 +145,6 @@ class Residuals(NamedTuple):
         size = (heights / heights.nanmean(0))[near].nan_to_num().max().clamp_min(1).item()
         centre = x[near[0]] + shares @ (x[near] - x[near[0]])
         return centre, 1.5 * nearest.values[best, -1] * units, size
-
-
-def _has_ties(y: Tensor) -> bool:
-    """Whether a column often has one value. Noise that vanished there would gain without end."""
-    same = (
-        y.real == y.real.mode(0).values
-        if y.isfinite().all()
-        else y.real == y.real.nanmedian(0).values
-    )
-    return bool((same.sum(0) > 0.2 * y.isfinite().sum(0).clamp_min(10)).any())
 
 
 def outputs_of(data: Observations) -> Tensor:

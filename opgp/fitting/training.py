@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from operator import itemgetter
 from typing import NamedTuple
@@ -103,6 +104,9 @@ class Training:
             candidate.solver.cost(
                 candidate.problem
             )  # refuses what cannot fit before any work is done
+        for block in candidate.blocks if data.directions is None else ():
+            if isinstance(block, LearnedCovariance) and block.module.d == data.d:
+                block.allow_for(self._rounding)
         if isinstance(noise, Covariance):
             noise.approximate(0.1 * moments.covariance)
             if data.noise is not None and data.directions is None:
@@ -117,6 +121,10 @@ class Training:
         if scan:
             self._scan(candidate, lengths, noise)
         return candidate
+
+    @cached_property
+    def _rounding(self) -> Array:
+        return host(rounding_of(self.data.values))
 
     def _noise(self, kernel: OperatorKernel) -> Coupling:
         noise = noise_for(kernel, self.data, self.complex)
@@ -234,6 +242,19 @@ class Training:
         objective.move(best)
         objective.density.write()
         self.use(candidate, None)
+
+
+def rounding_of(y: Tensor) -> Tensor:
+    """For each column that often has one same value, as counts and grades do, the variance of
+    rounding to its finest step; zero for the others. Without it, a model that made the noise vanish
+    on the ties would gain without end."""
+    ranked = y.real.sort(0).values
+    lag = ((~y.isnan()).sum(0) // 5).clamp_min(2)
+    later = (torch.arange(len(y), device=y.device)[:, None] + lag).clamp_max(len(y))
+    padded = torch.cat([ranked, ranked[:1] * torch.nan])
+    gaps = padded.diff(dim=0)
+    steps = gaps.where(gaps > 0, torch.inf).amin(0).nan_to_num(posinf=0)
+    return steps.square() / 12 * (padded.gather(0, later) == ranked).any(0)
 
 
 def _crowding(x: Tensor) -> Tensor:

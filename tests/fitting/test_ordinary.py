@@ -236,3 +236,13 @@ def test_a_season_is_found_in_three_cycles_and_beside_another_column(n, columns)
     x, truth = np.c_[t, rng.random(n + 12)][:, :columns], 100 + t + 10 * np.sin(2 * np.pi * t / 12)
     law = opgp.fit(x[:n], truth[:n] + rng.normal(size=n)).predict(x[n:])
     assert np.sqrt(np.mean((law.mean.numpy() - truth[n:]) ** 2)) < 2
+
+
+def test_counts_that_tie_are_neither_copies_nor_free_of_noise():
+    rng = np.random.default_rng(0)
+    x = rng.integers(3, size=(200, 4)).astype(float)
+    y = rng.poisson(0.05 + 0.6 * (x.sum(1) > 5)).astype(float)
+    model = opgp.fit(x, y, kernel=MaternKernel())
+    assert model.aside is None
+    assert model.likelihood.covariance.matrix.item() > 1 / 12
+    assert abs(model.predict(x).mean.mean() - y.mean()) < 0.03
