@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..linalg.matrices import squared_modulus
 from ..solvers import Inducing
-from .candidate import Candidate
-from .optimise import Outcome
+from .optimiser.candidate import Candidate
+from .optimiser.optimise import Outcome
 from .training import Training
 
 _MOST = 8192  # features, up to which more points are taken unasked

@@ -12,10 +12,10 @@ import numpy as np
 from .._utils.modules import independent_copy
 from ..models.average import Average, Parts
 from ..solvers import NotPositiveDefinite
-from .blocks import Array, Correlated, Standard
-from .candidate import Candidate
-from .objective import Objective
-from .optimise import Outcome, Peak, optimise
+from .optimiser.blocks import Array, Correlated, Standard
+from .optimiser.candidate import Candidate
+from .optimiser.objective import Objective
+from .optimiser.optimise import Outcome, Peak, optimise
 
 _PAIRS = 5  # of opposite draws, shared among the candidates
 _PLAUSIBLE = 0.04  # the least weight of a candidate that takes part

@@ -30,7 +30,7 @@ from ..models.transforms import log_of
 from ..solvers import Solver
 from ..solvers.choice import as_solver
 from ..solvers.exact import exactly
-from .learning import Request, learn
+from .stages import Request, learn
 
 
 @guarded

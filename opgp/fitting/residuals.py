@@ -12,7 +12,7 @@ from .._utils.arrays import some, spread
 from ..data.observations import Observations
 from ..kernels.varying import knot_features
 from ..linalg.matrices import identity, squared_modulus
-from .candidate import Candidate
+from .optimiser.candidate import Candidate
 from .training import Variation, rounding_of
 
 _GROSS = (8.0, 0.5), (20.0, 0.15)
@@ -121,7 +121,7 @@ class Residuals(NamedTuple):
         best = (each if apart else gains[:, 0]).topk(
             min(1 if apart else 1 + n // 100, 3, len(columns))
         )
-        chosen = best.indices[best.values > max(1.0, n / 100)].sort().values
+        chosen = best.indices[best.values > max(2.0, n / 100)].sort().values
         if not len(chosen) or (knots[chosen].diff() <= 0).any():
             return None
         return Variation(columns[chosen].tolist(), knots[chosen], apart)

@@ -14,8 +14,8 @@ from ..solvers import Inducing
 from ..solvers.choice import as_solver
 from .adequacy import run_inducing
 from .averaging import average_of
-from .candidate import Candidate
-from .optimise import Outcome
+from .optimiser.candidate import Candidate
+from .optimiser.optimise import Outcome
 from .residuals import Residuals
 from .training import Training
 

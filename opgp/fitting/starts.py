@@ -16,7 +16,7 @@ from ..kernels.start import assign, is_untouched, parts_with_points
 from ..kernels.summands import named_summands
 from ..models.linear import LinearMean
 from ..models.transforms import picks_outputs
-from .candidate import Candidate
+from .optimiser.candidate import Candidate
 
 _FAR = 3  # spreads, between the origin and the centre of a column
 

@@ -26,12 +26,12 @@ from ..models.average import Average, Parts, blend
 from ..models.moments import Moments
 from ..process.prediction import Prediction
 from ..solvers import NotConverged, NotPositiveDefinite
-from .blocks import Array, Free
-from .candidate import Candidate, weights_of
-from .default import SMOOTH, Columns, Menu
-from .objective import Objective
+from .optimiser.blocks import Array, Free
+from .optimiser.candidate import Candidate, weights_of
+from .optimiser.objective import Objective
 from .residuals import outputs_of
 from .search import SEARCH_FLOPS, Comparison, Search
+from .shared_kernels import SMOOTH, Columns, Menu
 from .training import Training
 
 _FEW = 16  # weights, which are always trained to convergence

@@ -27,12 +27,12 @@ from ..process.process import GaussianProcess
 from ..solvers import Automatic, Inducing, NotPositiveDefinite, Solver
 from ..solvers.choice import as_solver
 from ..solvers.problem import Problem
-from .blocks import Array, Block, LearnedCovariance, Positive, host
-from .candidate import Candidate
-from .objective import Objective
-from .optimise import Outcome, optimise
+from .optimiser.blocks import Array, Block, LearnedCovariance, Positive, host
+from .optimiser.candidate import Candidate
+from .optimiser.objective import Objective
+from .optimiser.optimise import Outcome, optimise
+from .optimiser.subsets import FEW, affordable_rows
 from .starts import as_table, scale_planes
-from .subsets import FEW, affordable_rows
 
 _SCAN_FLOPS = 1e8
 _MANY = 3000  # rows

@@ -13,9 +13,9 @@ from .._utils.guards import guarded
 from .._utils.memory import require_memory
 from .._utils.modules import independent_copy
 from ..data.observations import Observations
-from ..fitting.candidate import Candidate
-from ..fitting.learning import operator_kernel
+from ..fitting.optimiser.candidate import Candidate
 from ..fitting.search import Comparison, Search, only
+from ..fitting.stages import operator_kernel
 from ..fitting.training import Training
 from ..kernels import Fading, Grouped, Lines, Separable
 from ..kernels.means import Mean

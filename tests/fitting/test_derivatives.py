@@ -9,9 +9,9 @@ from gpytorch.priors import GammaPrior
 
 import opgp
 from opgp import solvers
-from opgp.fitting.density import Density
-from opgp.fitting.formula import Formula
-from opgp.fitting.objective import Objective
+from opgp.fitting.optimiser.density import Density
+from opgp.fitting.optimiser.formula import Formula
+from opgp.fitting.optimiser.objective import Objective
 from opgp.fitting.training import Training, Variation
 from opgp.kernels import Separable
 from opgp.kernels.means import Mean

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..data.observations import Observations
 from ..kernels import Covariance, VaryingNoise
 from ..models.transforms import picks_outputs
-from .candidate import Candidate
+from .optimiser.candidate import Candidate
 from .residuals import Residuals
 from .search import Comparison, Fitted
 from .training import Training, Variation
@@ -64,7 +64,8 @@ def vary_noise(found: Comparison, skipped: list[bool]) -> None:
         return
     if other not in found:
         found.attempt(other, with_noise(training, leader, variation))
-        if found.best == other:
+        # A narrow win may be chance, and would keep later candidates from the plainer noise.
+        if found[other].score > leader.score + (_MARGIN if variation else 0):
             training.variation = variation
 
 

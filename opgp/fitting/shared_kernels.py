@@ -5,6 +5,7 @@ where a similar one ended.
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,12 +24,12 @@ from ..kernels.periodogram import periods
 from ..kernels.scalar import scalar_gram
 from ..linalg.matrices import mm
 from ..solvers import StateSpace
-from .candidate import Candidate
-from .noise import VARYING
+from .noise_forms import VARYING
+from .optimiser.candidate import Candidate
+from .optimiser.subsets import DENSE_FLOPS
 from .residuals import Residuals
 from .search import SEARCH_FLOPS, Comparison, Fitted
 from .starts import as_table
-from .subsets import DENSE_FLOPS
 
 LONG = 1000
 """A series of more points is fitted with kernels that have a state space."""
@@ -166,7 +167,7 @@ class Menu:
         ):
             self.attempt("linear", self.training.begin(self.term(Trend())))
         moments = self.training.moments
-        alone = -(moments.counts * (17.08 * moments.variances).log()).sum().item() / 2
+        alone = -(moments.counts * (math.tau * math.e * moments.variances).log()).sum().item() / 2
         if freedom < 5 or (self.d == 1 and alone > self.found.leader.score - _NEARLY):
             level = ConstantKernel().to(self.data.x).requires_grad_(False)
             kernel = Separable(level, moments.covariance).to(self.data.x)

@@ -7,7 +7,7 @@ from gpytorch.constraints import Interval
 from gpytorch.priors import Prior
 from torch import Tensor, nn
 
-from ..solvers.deferred import leaves_of
+from ...solvers.deferred import leaves_of
 from .blocks import Array, Positive, host
 
 _SIZES = "lengthscale", "outputscale", "variance", "period_length"  # never negative

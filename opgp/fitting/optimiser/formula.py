@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.arrays import unpack
-from ..kernels import Covariance, VaryingNoise
-from ..kernels.slopes import Slope
-from ..kernels.symbolic import SymbolicTerm
-from ..linalg.inverse import Inverse
-from ..linalg.matrices import mm
-from ..linalg.system import System
-from ..linalg.terms import SeparableTerm
-from ..solvers import Automatic
-from ..solvers.base import gaussian_density
-from ..solvers.problem import Problem
+from ..._utils.arrays import unpack
+from ...kernels import Covariance, VaryingNoise
+from ...kernels.slopes import Slope
+from ...kernels.symbolic import SymbolicTerm
+from ...linalg.inverse import Inverse
+from ...linalg.matrices import mm
+from ...linalg.system import System
+from ...linalg.terms import SeparableTerm
+from ...solvers import Automatic
+from ...solvers.base import gaussian_density
+from ...solvers.problem import Problem
 from .blocks import Array, Free, LearnedCovariance, Positive, host
 from .candidate import Candidate
 from .density import Density, freedom_of, information_of

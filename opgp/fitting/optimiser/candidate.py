@@ -10,17 +10,17 @@ import torch
 from gpytorch.constraints import GreaterThan
 from torch import Tensor, nn
 
-from ..kernels import Bump, Covariance
-from ..kernels.own import Loadings
-from ..linalg.matrices import sum_rows
-from ..models.average import Parts
-from ..models.held_out import leave_one_out
-from ..models.moments import Moments
-from ..process.prediction import Prediction
-from ..process.process import GaussianProcess
-from ..solvers import Solver
-from ..solvers.exact import exactly
-from ..solvers.problem import Problem
+from ...kernels import Bump, Covariance
+from ...kernels.own import Loadings
+from ...linalg.matrices import sum_rows
+from ...models.average import Parts
+from ...models.held_out import leave_one_out
+from ...models.moments import Moments
+from ...process.prediction import Prediction
+from ...process.process import GaussianProcess
+from ...solvers import Solver
+from ...solvers.exact import exactly
+from ...solvers.problem import Problem
 from .blocks import (
     Array,
     Block,

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.arrays import pack, unpack
-from ..kernels import Covariance
+from ..._utils.arrays import pack, unpack
+from ...kernels import Covariance
 
 Array = Any  # of NumPy, in double precision
 

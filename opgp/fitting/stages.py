@@ -20,11 +20,11 @@ from ..models.linear import named_mean
 from ..models.moments import Moments
 from ..models.transforms import log_of
 from ..solvers import Solver
-from .default import Columns, Menu
 from .dependence import Derived, pasted_rows
-from .noise import screen, vary_noise
-from .outputs import differing_outputs
+from .noise_forms import screen, vary_noise
+from .own_kernels import differing_outputs
 from .search import Comparison, Search, only
+from .shared_kernels import Columns, Menu
 from .starts import mean_for_slopes, start_mean
 from .stopping import Network, has_many_weights
 from .training import Training

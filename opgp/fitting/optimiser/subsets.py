@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._utils.arrays import spread
-from .._utils.devices import fixed_order
-from ..data.observations import Observations
-from ..solvers import Automatic, Solver
-from ..solvers.problem import Problem
+from ..._utils.arrays import spread
+from ..._utils.devices import fixed_order
+from ...data.observations import Observations
+from ...solvers import Automatic, Solver
+from ...solvers.problem import Problem
 
 DENSE_FLOPS = 1.5e10
 """The most that a step may cost on a candidate that is only one among others."""

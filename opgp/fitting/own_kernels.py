@@ -13,10 +13,10 @@ from ..kernels.categorical import with_categories
 from ..kernels.means import Mean
 from ..linalg.matrices import mm
 from ..models.moments import Moments
-from .candidate import Candidate
-from .default import FIRST, RBF, ROUGH, SMOOTH, TIED, WIDE, Menu, stationary
+from .optimiser.candidate import Candidate
+from .optimiser.subsets import DENSE_FLOPS
 from .search import Comparison, Fitted
-from .subsets import DENSE_FLOPS
+from .shared_kernels import FIRST, RBF, ROUGH, SMOOTH, TIED, WIDE, Menu, stationary
 from .training import Training
 
 _OUTPUTS = 24  # at most, that are fitted one by one

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..linalg.inverse import Inverse
-from ..linalg.system import System
-from ..solvers import Automatic
+from ...linalg.inverse import Inverse
+from ...linalg.system import System
+from ...solvers import Automatic
 from .blocks import Array, host
 from .candidate import Candidate
 from .subsets import DENSE_FLOPS, affordable_rows

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..solvers import NotConverged, NotPositiveDefinite
+from ...solvers import NotConverged, NotPositiveDefinite
 from .blocks import Array
 from .objective import Curvature, Objective
 

@@ -1,0 +1,1 @@
+"""Training one candidate: its parameters, its density, and Newton steps on them."""
