@@ -42,7 +42,8 @@ def pasted_rows(data: Observations) -> Tensor | None:
         gaps = pack(y).flatten(1).sort(0).values.diff(dim=0)
         steps = gaps.where(gaps > 0, torch.inf).amin(0)
         widths = pack(y - y[points]).flatten(1)[others].abs().median(0).values
-        chance = max(chance, (steps / (2 * widths)).clamp_max(1).prod().item())
+        among = (steps / (2 * widths)).clamp_max(1).prod().item()
+        chance = among if others.sum() >= 3 else max(chance, among)
     expected = repeats * chance
     plausible = copies <= expected + 3 * (expected * (1 - chance)) ** 0.5
     plausible |= chance > 0.05 and copies < 0.97 * repeats  # replicates tie more than neighbours

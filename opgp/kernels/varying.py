@@ -8,12 +8,15 @@ from torch import Tensor, nn
 from .._utils.arrays import ArrayLike, as_indices, as_tensor, require_finite
 from .covariance import Covariance
 
+_REACH = 8.0  # of log w
+
 
 class VaryingNoise(Covariance):
     """The noise covariance w(x) Σ, for a learned Σ and a learned level w(x) > 0.
 
     log w is a sum over some columns of x. Each part is linear between its knots, and constant
-    beyond them. `matrix` is Σ, the covariance where log w is at its mean over the knots.
+    beyond them. The sum is squashed to within ±8. `matrix` is Σ, the covariance where the sum is
+    at its mean over the knots.
 
     Args:
         d: the number of outputs.
@@ -78,8 +81,15 @@ class VaryingNoise(Covariance):
         Returns:
             (n, d, d), at the precision of x.
         """
-        scales = (self.features(x) @ self.raw_levels.to(x) / 2).exp()
+        scales = bounded_scales(self.features(x) @ self.raw_levels.to(x))[0]
         return scales[:, :, None] * scales[:, None] * self.forward(x.dtype)
+
+
+def bounded_scales(sums: Tensor) -> tuple[Tensor, Tensor]:
+    """√w, and the derivative of log w in the sums. The bound keeps a few values that happen to
+    agree from taking the noise near them to zero."""
+    share = (sums / _REACH).tanh()
+    return (_REACH / 2 * share).exp(), 1 - share.square()
 
 
 def knot_features(x: Tensor, knots: Tensor) -> Tensor:

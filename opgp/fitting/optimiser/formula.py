@@ -12,6 +12,7 @@ from ..._utils.arrays import unpack
 from ...kernels import Covariance, VaryingNoise
 from ...kernels.slopes import Slope
 from ...kernels.symbolic import SymbolicTerm
+from ...kernels.varying import bounded_scales
 from ...linalg.inverse import Inverse
 from ...linalg.matrices import mm
 from ...linalg.system import System
@@ -128,7 +129,7 @@ class Formula(Density):
             self.learned = self._tensor(block.value)
             if self.levels:
                 logs = self.features @ self._tensor(self.levels.value).view(self.levels.raw.shape)
-                self.scales = (logs / 2).exp()
+                self.scales, self.steepness = bounded_scales(logs)
                 self.learned = self.scales[:, :, None] * self.scales[:, None] * self.learned
             noise = noise + self.learned
         return System(tuple(terms), noise, self.known.points, None, self.known.observed)
@@ -166,7 +167,9 @@ class Formula(Density):
                 gradient[self.spans[id(block)]] += block.from_value(host(of_terms[2 * i + 1]))
         if self.levels:
             each = (of_noise.conj() * self.learned).real.sum(-1).sum_to_size(self.scales.shape)
-            gradient[self.spans[id(self.levels)]] = host(self.features.T @ each).ravel()
+            gradient[self.spans[id(self.levels)]] = host(
+                self.features.T @ (each * self.steepness)
+            ).ravel()
             of_noise = self.scales[:, :, None] * self.scales[:, None] * of_noise
         for block in self.noises:
             gradient[self.spans[id(block)]] += block.from_value(host(of_noise).sum(0))
@@ -216,6 +219,7 @@ class Formula(Density):
         if self.levels and self.levels.whole:  # a level scales a row and a column of the noise
             each = self.learned * solution.mT + mm(self.learned, solution)[..., 0].diag_embed()
             each = each.sum_to_size(*system.shape, self.scales.shape[1])[:, :, None] / 2
+            each = each * self.steepness[:, None, None]
             part = (each * self.features[:, None, :, None]).flatten(2)
             columns[..., place[id(self.levels)]].add_(system.mask(part))
         if self.mean is not None and self.mean.whole:
