@@ -140,13 +140,15 @@ class _Cloud:
 
         An amplitude that is known from few degrees of freedom has a long upper tail, and all that
         scales with it has long tails too, as under Student's t. That holds all the more for an
-        output that is regressed on others from a few rows, and where all rows are few.
+        output that is regressed on others from a few rows, and where any output has few values.
         """
         steps = self._steps()
         doubt = np.square(steps * self.amplitudes).mean(0).max() ** 0.5
         candidate = self.objective.candidate
         scarce = candidate.overlap.min() < min(candidate.rows / 2, 5 * len(candidate.variances))
-        wider = 1 + (1.5 if scarce else 0.4) * min(doubt, 0.7) + (3.5 / max(candidate.rows, 4)) ** 2
+        wider = (
+            1 + (1.5 if scarce else 0.4) * min(doubt, 0.7) + (3.5 / max(candidate.fewest, 4)) ** 2
+        )
         for step in wider * steps + 0.3 * self.amplitudes * steps**2:
             self._tamed(step, tracked=False)
             self.objective.density.write()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..kernels import OperatorKernel, VaryingNoise
+from ..kernels import Bump, OperatorKernel, VaryingNoise
 from ..models.average import Average, Parts
 from ..solvers import Inducing
 from ..solvers.choice import as_solver
@@ -23,7 +23,7 @@ SEARCH_FLOPS = 4e9
 """Candidates are compared on a subset if a step on all the data costs much more than this."""
 
 
-_SELECTED = 4.0  # nats that varying noise pays, as the same data chose its columns
+_SELECTED = 4.0  # nats that a bump or varying noise pays, as the same data chose its place
 _HOPELESS = 6.0  # nats below the best candidate
 
 
@@ -109,7 +109,7 @@ class Fitted:
         """The log evidence, with the parameters integrated out by Laplace's method."""
         if (peak := self.outcome.peak) is None:
             return self.outcome.evidence
-        chosen = _SELECTED * isinstance(self.parts.noise, VaryingNoise)
+        chosen = _SELECTED * sum(isinstance(m, Bump | VaryingNoise) for m in self.parts.modules())
         return float(-peak.loss - peak.objective.laplace(peak.curvature)[0] - chosen)
 
 

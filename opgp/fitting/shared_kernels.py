@@ -279,7 +279,9 @@ class Menu:
             if _is_spike(candidate, terms[-1]):
                 del self.found[name]
                 return
-            if fitted is self.found.leader:
+            # A bump can mimic noise that is loud in one place, so it must win by far to replace it.
+            rivals = [rival.score for key, rival in self.found.items() if VARYING in key]
+            if all(fitted.score > score + _NEARLY for score in rivals):
                 self.training.variation = None
             if fitted.score < last.score + 1:
                 return

@@ -43,6 +43,7 @@ class Candidate:
 
     Attributes:
         variances: of the outputs.
+        fewest: how many values the scarcest of them has.
         understated: the logarithms of the factors by which those fall short, if values are few.
         rows: how many values an output has, on average.
         priors: the caller's, as from `named_priors`.
@@ -55,6 +56,7 @@ class Candidate:
     def __init__(self, parts: Parts, moments: Moments) -> None:
         self.parts, self.priors = parts, list(parts.named_priors())
         self.variances = moments.variances
+        self.fewest = moments.counts.min().item()
         self.understated = np.log1p(8 / host(moments.counts).clip(2))
         self.blocks: list[Block] = []
         signal = {*parts.kernel.modules(), *parts.mean.modules()}
