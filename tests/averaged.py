@@ -36,7 +36,7 @@ def member(complex, varying):
         noise.raw_factor, noise.raw_levels.data[0] = raw, slope / 3
 
     def blocks(x):
-        return (slope * (x[:, 1] - 0.5)).exp()[:, None, None] * matrix()
+        return (8 * (slope * (x[:, 1] - 0.5) / 8).tanh()).exp()[:, None, None] * matrix()
 
     parts = Parts(kernel, Mean(constant), noise).requires_grad_(False).eval()
     return parts, (gram, lambda x: constant.expand(len(x), D), blocks)
