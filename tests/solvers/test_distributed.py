@@ -53,7 +53,7 @@ def test_a_fault_in_one_process_ends_the_other(mode, message, tmp_path):
     finally:
         for worker in workers:
             worker.kill()
-    assert all(worker.returncode > 0 for worker in workers)
+    assert all(worker.returncode for worker in workers), errors  # it may abort as it exits
     assert message in errors[0]
 
 
