@@ -9,7 +9,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from .._utils.modules import independent_copy
 from ..models.average import Average, Parts
 from ..solvers import NotPositiveDefinite
 from .optimiser.blocks import Array, Correlated, Standard
@@ -35,17 +34,13 @@ def average_of(rivals: list[tuple[Candidate, Outcome]], weights: Array) -> Avera
             found = _draws(candidate, outcome, max(round(_PAIRS * weight), 1))
             if not found and weight > 1 - _PLAUSIBLE:
                 return None
-            found = found or [(_copy(candidate), outcome.evidence)]
+            found = found or [(candidate.frozen(), outcome.evidence)]
             members, shares = members + found, shares + len(found) * [weight / len(found)]
     if len(members) < 2:
         return None
     parts, densities = zip(*members, strict=True)
     values = int(rivals[0][0].problem.data.observed.sum())
     return Average(list(parts), [float(s / sum(shares)) for s in shares], list(densities), values)
-
-
-def _copy(candidate: Candidate) -> Parts:
-    return independent_copy(candidate.parts).requires_grad_(False).eval()
 
 
 def _is_pinned(peak: Peak) -> bool:
@@ -79,9 +74,8 @@ def _draws(candidate: Candidate, outcome: Outcome, pairs: int) -> list[Draw]:
         cloud = _Cloud(peak, pairs)
         if cost < _DRAWN_FLOPS / 10:
             cloud.recentre()
-        found = [(_copy(candidate), density) for density in cloud.draws()]
-    objective.move(peak.u)
-    objective.density.write()
+        found = [(candidate.frozen(), density) for density in cloud.draws()]
+    objective.place(peak.u)
     objective.density.forget()
     return found
 

@@ -187,7 +187,7 @@ def _share(laws: list[Prediction], held: Observations) -> float:
 def _average(training: Training, pair: tuple[Candidate, Candidate], share: float) -> Average:
     for each in pair:
         training.use(each, None)
-    members = [independent_copy(each.parts).requires_grad_(False).eval() for each in pair]
+    members = [each.frozen() for each in pair]
     densities = [each.log_prob().item() for each in pair]
     return Average(members, [share, 1 - share], densities, int(training.data.observed.sum()))
 
@@ -214,10 +214,6 @@ def _descend(candidate: Candidate, training: Training, held: Observations) -> tu
     u = smooth = best = first = second = objective.centre()
     scores = [_Errors.of(_law(candidate, held), held).score]  # the best so far, after each step
 
-    def place(point: Array) -> None:
-        objective.move(point)
-        objective.density.write()
-
     stopped = True
     with np.errstate(all="ignore"), suppress(NotPositiveDefinite, NotConverged):
         for batch in range(1, _BATCHES * training.max_steps + 1):
@@ -234,7 +230,7 @@ def _descend(candidate: Candidate, training: Training, held: Observations) -> tu
                 continue
             training.on_step()
             training.use(candidate, None)
-            place(smooth)
+            objective.place(smooth)
             if (score := _Errors.of(_law(candidate, held), held).score) > scores[-1]:
                 best = smooth
             scores.append(max(scores[-1], score))
@@ -242,7 +238,7 @@ def _descend(candidate: Candidate, training: Training, held: Observations) -> tu
                 break
         else:
             stopped = False
-    place(best)
+    objective.place(best)
     objective.density.forget()
     return len(scores) - 1, stopped
 

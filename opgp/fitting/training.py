@@ -101,9 +101,8 @@ class Training:
         scale_planes(candidate, x)
         self.use(candidate, None)
         if len(x) > FEW:
-            candidate.solver.cost(
-                candidate.problem
-            )  # refuses what cannot fit before any work is done
+            # This refuses what cannot fit before any work is done.
+            candidate.solver.cost(candidate.problem)
         for block in candidate.blocks if data.directions is None else ():
             if isinstance(block, LearnedCovariance) and block.module.d == data.d:
                 block.allow_for(self._rounding)
@@ -239,8 +238,7 @@ class Training:
                 best = other[1]
                 for block in each:
                     block.expected = block.expected + host(logs)
-        objective.move(best)
-        objective.density.write()
+        objective.place(best)
         self.use(candidate, None)
 
 

@@ -10,6 +10,7 @@ import torch
 from gpytorch.constraints import GreaterThan
 from torch import Tensor, nn
 
+from ..._utils.modules import independent_copy
 from ...kernels import Bump, Covariance
 from ...kernels.own import Loadings
 from ...linalg.matrices import sum_rows
@@ -97,10 +98,16 @@ class Candidate:
         for name in own.keys() & state.keys():
             if own[name].shape == state[name].shape and (kernel or not name.startswith("kernel.")):
                 own[name].copy_(state[name])
+        if not kernel:
+            return
         theirs = {name: other.block_of(raw) for name, raw in _trained(other.parts.kernel)}
-        for name, raw in _trained(self.parts.kernel) if kernel else ():
+        for name, raw in _trained(self.parts.kernel):
             settings = {"expected", "tied"} & vars(theirs[name]).keys()
             vars(self.block_of(raw)).update({key: vars(theirs[name])[key] for key in settings})
+
+    def frozen(self) -> Parts:
+        """A copy of its parts at their present values, for an average."""
+        return independent_copy(self.parts).requires_grad_(False).eval()
 
     def log_prob(self) -> Tensor:
         return self.solver.log_prob(self.problem)
@@ -151,9 +158,8 @@ class Candidate:
     def centre(self) -> None:
         """Takes the modules' values as the origin of every block's coordinates."""
         covariances = [block for block in self.blocks if isinstance(block, LearnedCovariance)]
-        overlap = (
-            self.overlap
-        )  # an output that is seldom seen beside others may seem to follow them
+        # An output that is seldom seen beside others may seem to follow them.
+        overlap = self.overlap
         for block in covariances:
             block.rows = self.rows
             if block.module.d == len(overlap) > 1:

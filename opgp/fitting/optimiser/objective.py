@@ -69,6 +69,11 @@ class Objective:
         for block, span in zip(self.blocks, self.spans, strict=True):
             block.move(u[span])
 
+    def place(self, u: Array) -> None:
+        """Moves there, and gives the modules those values."""
+        self.move(u)
+        self.density.write()
+
     def value(self, u: Array, *, tracked: bool = True) -> float:
         """Unless `tracked`, no gradient will be asked for."""
         if self.of_priors is None:
@@ -102,8 +107,7 @@ class Objective:
         if not self.candidate.priors:
             return np.zeros((count, count))
         for group in range(count + 1):
-            self.move(step * (self.groups == group) * (group > 0))
-            self.density.write()
+            self.place(step * (self.groups == group) * (group > 0))
             gradient = self.density.gradient_of(self.candidate.log_prior())
             slopes.append(np.bincount(self.groups, gradient)[1:])
         matrix = np.nan_to_num(slopes[0] - np.array(slopes)[1:]) / step

@@ -105,8 +105,7 @@ class _Search:
             if follows and abs(step / objective.reach).max() > _FAR:
                 pairs.clear()
             losses.append(self.loss)
-        objective.move(self.u)
-        objective.density.write()
+        objective.place(self.u)
         # Curvature that was found far from here neither shows convergence nor serves an average.
         return converged and (follows or losses[0] - self.loss < max(3, 30 * self.tolerance))
 
