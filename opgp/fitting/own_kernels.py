@@ -59,7 +59,8 @@ def differing_outputs(menu: Menu) -> None:
 def _two_terms(menu: Menu, smoothness: str, tied: bool, joint: Fitted) -> None:
     """A shared term and one for each output; and two shared ones, if a sum of kernels gained."""
     values, d, found = int(menu.data.observed.sum()), menu.d, menu.found
-    if values < 20 * d:
+    # Correlations that are held at zero for now will make the system dense when they are learned.
+    if values < 20 * d or (joint.candidate.crowded() and values**3 > DENSE_FLOPS):
         return
     name = next((name for name in found if name.startswith(f"{ROUGH} + ")), "")
     names = [smoothness, smoothness if smoothness in (SMOOTH, RBF) else SMOOTH]

@@ -118,7 +118,8 @@ class Training:
             if isinstance(block, Positive):
                 block.tied = tied
         if scan:
-            self._scan(candidate, lengths, noise)
+            with candidate.uncorrelated():
+                self._scan(candidate, lengths, noise)
         return candidate
 
     @cached_property

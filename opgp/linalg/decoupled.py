@@ -127,6 +127,9 @@ class Decoupled(Factorization):
     def inverse_blocks(self) -> Tensor:
         return self.basis.restore(self._inverse_diagonals())
 
+    def inverse_diagonal(self) -> Tensor:
+        return self._inverse_diagonals() @ squared_modulus(self.basis.matrix)
+
     def explain(self, cross: Terms, extent: Extent) -> Tensor:
         term = sole_separable(cross)
         if term is None:

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .matrices import cholesky, factor_logdet, half_solve, identity, mm, on_rows
+from .matrices import cholesky, diagonal, factor_logdet, half_solve, identity, mm, on_rows
 from .system import System
 from .terms import FactoredTerm, Terms
 
@@ -56,6 +56,10 @@ class Factorization(ABC):
     @abstractmethod
     def inverse_blocks(self) -> Tensor:
         """The diagonal blocks of C⁻¹, (n, q, q)."""
+
+    def inverse_diagonal(self) -> Tensor:
+        """The diagonal of C⁻¹, (n, q)."""
+        return diagonal(self.inverse_blocks()).real
 
     def density_gradient(
         self, rhs: Tensor, solution: Tensor, weights: Tensor, logdet: float, noise: bool = True

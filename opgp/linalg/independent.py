@@ -66,10 +66,13 @@ class IndependentOutputs(Factorization):
                 mm(diagonal(term.coupling).real[None, self.outputs], flat).view(term.kernel.shape),
                 self._placed(traces).diag(),
             ]
-        return [*gradient, self.system.pool(self.inverse_blocks())]
+        return [*gradient, torch.diag_embed(self.system.pool(self.inverse_diagonal()))]
+
+    def inverse_diagonal(self) -> Tensor:
+        return self._placed(diagonal(self._inverses).real)
 
     def inverse_blocks(self) -> Tensor:
-        return torch.diag_embed(self._placed(diagonal(self._inverses).real))
+        return torch.diag_embed(self.inverse_diagonal())
 
     def explain(self, cross: Terms, extent: Extent) -> Tensor:
         if not have_diagonal_couplings(cross):

@@ -93,6 +93,11 @@ def _weight(dtype: torch.dtype) -> int:
     return 4 if dtype.is_complex else 1
 
 
+def _basis_cost(system: System) -> float:
+    """Of finding the basis in which the outputs are independent, and of leaving it again."""
+    return _weight(system.dtype) * (10.0 + 10 * len(system.terms)) * system.grid[1] ** 3
+
+
 def _obstacle(system: System) -> str | None:
     """Why the system is not a sum of Kronecker products on a grid, if it is not."""
     if system.is_markov:
@@ -134,10 +139,12 @@ def plans(system: System, *, every: bool = True) -> Iterator[Plan]:
         flops = weight * (1.1 * size**3 + (400 + 400 * count) * size**2) + 100 * _CALL
         yield Plan((Step.DENSE,), flops, 3 * size**2, partial(DenseCholesky, system))
     if plain and d > 1 and have_diagonal_couplings(system.terms) and is_diagonal(system.noise):
-        d = d if system.observed is None else int(system.observed.any(0).sum())
-        flops = d * weight * (2 * n**3 + (1000 + 200 * len(system.terms)) * n**2) + 30 * _CALL
+        seen = d if system.observed is None else int(system.observed.any(0).sum())
+        flops = seen * weight * (2 * n**3 + (1000 + 200 * count) * n**2) + 30 * _CALL
         build = partial(IndependentOutputs, system)
-        yield Plan((Step.INDEPENDENT,), flops, 3 * d * n**2, build)
+        yield Plan((Step.INDEPENDENT,), flops, 3 * seen * n**2, build)
+        if not every and flops < _basis_cost(system) and system.size == n * d:
+            return
     # The next two need invertible noise.
     with suppress(NotPositiveDefinite):
         yield from _woodbury_plans(system)
@@ -180,15 +187,16 @@ def _state_space_plans(system: System) -> Iterator[Plan]:
 def _grid_plans(system: System) -> Iterator[Plan]:
     (n, d), count = system.shape, len(system.terms)
     weight = _weight(common_dtype(term.kernel for term in system.separable_terms))
+    basis = _basis_cost(system)
     if count == 1 or decoupling_basis(system) is not None:
-        flops = d * (weight * (1.3 * n**3 + (600 + 200 * count) * n**2) + 15 * _CALL)
+        flops = basis + d * (weight * (1.3 * n**3 + (600 + 200 * count) * n**2) + 15 * _CALL)
         build = partial(OutputCholesky, system)
         yield Plan((Step.CHOLESKY,), flops, (d + count + 2) * n**2, build)
     if count == 1:
-        flops = weight * (9 * n**3 + 4500 * n**2 + 6 * d * n**2) + 20 * _CALL
+        flops = basis + weight * (9 * n**3 + 4500 * n**2 + 6 * d * n**2) + 20 * _CALL
         yield Plan((Step.EIGEN,), flops, 4 * n**2, partial(KernelEigen, system))
         b = band_width(n)
-        flops = weight * (5.5 * n**3 + 1500 * n**2 + d * n * b * (2 * n + 6000))
+        flops = basis + weight * (5.5 * n**3 + 1500 * n**2 + d * n * b * (2 * n + 6000))
         numbers = 3 * n**2 + 5 * d * n * b
         yield Plan((Step.BAND,), flops + 50 * _CALL * n / b, numbers, partial(KernelBand, system))
     if d > 1 and (span := signal_range(system)) is not None:

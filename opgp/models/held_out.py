@@ -38,18 +38,24 @@ def leave_one_out(given: Exact, by: str | Tensor) -> Prediction:
     if 0 < inverse.report.jitter < BLOCK_JITTER:
         inverse = Inverse.of(system.with_jitter(BLOCK_JITTER))
     solution = inverse.solve(given.problem.residual(system))
-    if isinstance(by, str):
-        unit, (errors, blocks) = by, _by_row(inverse, solution, layout, values, by == "entry")
+    unit, gaps, blocks = by if isinstance(by, str) else "group", values.isnan(), None
+    if unit == "entry" or (unit == "point" and layout.cells is not None):  # a long row is an entry
+        precision = inverse.factorization.inverse_diagonal()
+        variances = 1 / (precision if system.observed is None else precision + ~system.observed)
+        errors = layout.restore(variances * solution[..., 0], values)
+        variances = layout.restore(variances, values)
     else:
-        unit, (errors, blocks) = "group", _by_group(inverse, solution, layout, values, by)
-    gaps = values.isnan()
+        arguments = inverse, solution, layout, values
+        errors, blocks = _by_row(*arguments) if isinstance(by, str) else _by_group(*arguments, by)
+        variances = diagonal(blocks).real
 
     def covariance(extent: Extent) -> Tensor:
         if extent == "variance":
-            return diagonal(blocks).real.masked_fill(gaps, torch.nan)
+            return variances.masked_fill(gaps, torch.nan)
         if extent == "joint" or unit == "entry":
             not_joint()
-        return blocks.masked_fill(gaps[:, :, None] | gaps[:, None], torch.nan)
+        each = torch.diag_embed(variances.to(errors.dtype)) if blocks is None else blocks
+        return each.masked_fill(gaps[:, :, None] | gaps[:, None], torch.nan)
 
     def not_joint(*_: Any) -> NoReturn:
         raise TypeError(f"Each {unit} is predicted from different data, so they have no joint law.")
@@ -58,18 +64,14 @@ def leave_one_out(given: Exact, by: str | Tensor) -> Prediction:
 
 
 def _by_row(
-    inverse: Inverse, solution: Tensor, layout: Layout, values: Tensor, entries: bool
+    inverse: Inverse, solution: Tensor, layout: Layout, values: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The errors of the user's rows, (n, q), and their covariances, (n, q, q)."""
     precision, observed = inverse.factorization.inverse_blocks(), inverse.system.observed
-    if entries or layout.cells is not None:  # in long format a row is one entry
-        precision = torch.diag_embed(diagonal(precision).real)
     if observed is not None:
         precision = precision + torch.diag_embed(~observed)
     blocks = torch.linalg.inv(precision)
     errors = layout.restore(mm(blocks, solution)[..., 0], values)
-    if layout.cells is not None:
-        return errors, torch.diag_embed(layout.restore(diagonal(blocks), values))
     if len(blocks) < len(values):
         blocks = blocks.new_zeros(len(values), *blocks.shape[1:]).index_copy(0, layout.rows, blocks)
     return errors, blocks

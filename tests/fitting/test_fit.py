@@ -304,3 +304,12 @@ def test_single_precision_claims_no_certainty():
     law = model.predict(t[:50])
     assert (law.variance > 0).all() and (law.covariance.diagonal() > 0).all()
     assert ((law.mean - t[:50].sin()).abs() < 4 * law.stddev).all()
+
+
+def test_far_more_outputs_than_rows_never_need_a_dense_system():
+    random = np.random.default_rng(0)
+    x = random.uniform(size=(25, 2))
+    y = np.sin(x @ random.normal(0, 2, (2, 120))) + 0.1 * random.normal(size=(25, 120))
+    model = opgp.fit(x, y)
+    assert not any("own" in trial.name for trial in model.search.trials)
+    assert model.report.flops < 1e9

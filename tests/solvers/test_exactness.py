@@ -117,6 +117,7 @@ def check(case, solver, gradients=True):
     units = inverse.system.mask(torch.eye(n * q, dtype=torch.float64).view(n, q, -1))
     whole = inverse.solve(units).view(n, q, n, q).diagonal(dim1=0, dim2=2).movedim(-1, 0)
     assert_close(inverse.factorization.inverse_blocks(), whole)
+    assert_close(inverse.factorization.inverse_diagonal(), whole.diagonal(dim1=1, dim2=2).real)
     return posterior.report.solver
 
 

@@ -107,7 +107,7 @@ class Formula(Density):
         if isinstance(self.mean, Free):
             units = torch.eye(self.mean.count).to(self.like).view(-1, *self.mean.raw.shape)
             units = unpack(units).view(len(units), -1).T * self._tensor(self.mean.unit)
-            self.shifts = system.observe(units.expand(*system.grid, -1)).to(residual.dtype)
+            self.shifts = units.expand(system.grid[1], -1).to(residual.dtype)
             self.constant = self.mean.value
 
     def _tensor(self, array: Array) -> Tensor:
@@ -144,7 +144,7 @@ class Formula(Density):
         self.inverse, residual = Inverse.of(self._system(), self.request), self.residual
         if isinstance(self.mean, Free):
             change = self._tensor((self.constant - self.mean.value) / self.mean.unit)
-            residual = residual + mm(self.shifts, change[:, None])
+            residual = residual + self.inverse.system.mask(mm(self.shifts, change[:, None]))
         factorization = self.inverse.factorization
         self.rhs, self.solution = residual, factorization.solve(residual)
         quadratic = torch.vdot(residual.flatten(), self.solution.flatten()).item().real
@@ -174,7 +174,7 @@ class Formula(Density):
         for block in self.noises:
             gradient[self.spans[id(block)]] += block.from_value(host(of_noise).sum(0))
         if self.mean is not None:
-            pull = self.solution.flatten().conj() @ self.shifts.flatten(0, 1)
+            pull = self.solution.sum((0, 2)).conj() @ self.shifts
             gradient[self.spans[id(self.mean)]] = -2 * host(pull).real
         gradient *= -1 if self.rhs.is_complex() else -0.5
         return gradient
@@ -223,7 +223,7 @@ class Formula(Density):
             part = (each * self.features[:, None, :, None]).flatten(2)
             columns[..., place[id(self.levels)]].add_(system.mask(part))
         if self.mean is not None and self.mean.whole:
-            columns[..., place[id(self.mean)]].add_(self.shifts, alpha=2**0.5)
+            columns[..., place[id(self.mean)]].add_(system.mask(self.shifts), alpha=2**0.5)
         matrix = information_of(columns, self.inverse, self.rhs.is_complex())
         return matrix * np.outer(shares, shares), self._guesses(
             [pulls.get(id(b)) for b in self.blocks]
