@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data.observations import Observations
-from ..kernels import Covariance, VaryingNoise
+from ..kernels import Covariance
 from ..models.transforms import picks_outputs
 from .optimiser.candidate import Candidate
 from .residuals import Residuals
@@ -22,6 +22,7 @@ VARYING = ", varying noise"
 _ROUNDS = 6
 _SILENT = 1e-5  # of the outputs' variances: less noise is none, and errors are the kernel's
 _DOUBTED_FLOPS = 2e8  # of a step, up to which the choice of noise is worth many fits
+_HIDDEN = 2.0  # times the mean squared error
 _MARGIN = 2.0  # nats by which setting values aside must win
 
 Step = Callable[[Comparison], None]
@@ -50,7 +51,7 @@ def vary_noise(found: Comparison, skipped: list[bool]) -> None:
     """Gives the best candidate constant noise if it has the other kind, or the reverse if its
     errors call for that. Later candidates get the better kind."""
     name, leader, training = found.best, found.leader, found.training
-    if isinstance(leader.parts.noise, VaryingNoise):
+    if leader.varies:
         other, variation = name.replace(VARYING, ""), None
         if leader.candidate.cost > _DOUBTED_FLOPS:
             return
@@ -67,6 +68,18 @@ def vary_noise(found: Comparison, skipped: list[bool]) -> None:
         # A narrow win may be chance, and would keep later candidates from the plainer noise.
         if found[other].score > leader.score + (_MARGIN if variation else 0):
             training.variation = variation
+
+
+def hides_signal(found: Comparison) -> bool:
+    """Whether the best candidate has varying noise, and misses held-out values of some output by
+    much more than the first did. Its noise has then taken up what a kernel could explain."""
+    if not found.leader.varies:
+        return False
+    best, first = (
+        residuals_of(found, fitted).errors.square().nanmean(0)
+        for fitted in (found.leader, next(iter(found.values())))
+    )
+    return bool((best > _HIDDEN * first).any())
 
 
 def screen(

@@ -1,7 +1,7 @@
 """Comparing candidates, and the record of it."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -104,6 +104,10 @@ class Fitted:
     def parts(self) -> Parts:
         return self.candidate.parts
 
+    @property
+    def varies(self) -> bool:
+        return isinstance(self.parts.noise, VaryingNoise)
+
     @cached_property
     def score(self) -> float:
         """The log evidence, with the parameters integrated out by Laplace's method."""
@@ -128,6 +132,19 @@ class Comparison(dict[str, Fitted]):
     def best(self) -> str:
         return max(self, key=lambda name: self[name].score)
 
+    @property
+    def steady(self) -> "Comparison":
+        """Its candidates with constant noise, as a comparison in which later ones have that too."""
+        result = Comparison(replace(self.training, variation=None))
+        result.update({name: fitted for name, fitted in self.items() if not fitted.varies})
+        result.rows = self.rows
+        return result
+
+    def merge(self, other: "Comparison") -> None:
+        """Takes its candidates too. Of two with one name, the better stays."""
+        for name, fitted in other.items():
+            self[name] = max(self.get(name, fitted), fitted, key=lambda each: each.score)
+
     def attempt(self, name: str, candidate: Candidate) -> Fitted:
         """Trains it, for as long as it may come near the best so far."""
         rival = -np.inf
@@ -146,11 +163,11 @@ class Comparison(dict[str, Fitted]):
         name, scores = self.best, {key: fitted.score for key, fitted in self.items()}
         training, rows = self.training, self.rows
         candidate, outcome = self[name].candidate, self[name].outcome
-        if rows is None:
+        if rows is None and (outcome.converged or outcome.steps >= training.max_steps):
             outcome = outcome._replace(steps=0)
-        elif isinstance(training.solver, Inducing):
+        elif rows is not None and isinstance(training.solver, Inducing):
             outcome = run_inducing(training, candidate, training.solver, rows)
-        else:
+        else:  # it has seen a subset, or was given up too soon
             outcome = training.run(candidate, None)
         outcome = training.reweigh(candidate, outcome)
         if candidate.crowded():

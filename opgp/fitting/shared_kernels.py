@@ -259,8 +259,7 @@ class Menu:
         """Short terms that act near the places where the errors are large, while each gains."""
         if self.p > 3 or any(self.columns.categorical) or self.found.leader.candidate.cost > _CHEAP:
             return
-        steady = [fitted for name, fitted in self.found.items() if VARYING not in name]
-        last = max(steady, key=lambda fitted: fitted.score)
+        last = self.found.steady.leader
         places: list[tuple[Tensor, Tensor, float]] = []
         short = stationary(self.best_single()[2].parts.kernel)[0].lengthscale.detach()
         training = replace(self.training, variation=None)
@@ -280,7 +279,7 @@ class Menu:
                 del self.found[name]
                 return
             # A bump can mimic noise that is loud in one place, so it must win by far to replace it.
-            rivals = [rival.score for key, rival in self.found.items() if VARYING in key]
+            rivals = [rival.score for rival in self.found.values() if rival.varies]
             if all(fitted.score > score + _NEARLY for score in rivals):
                 self.training.variation = None
             if fitted.score < last.score + 1:

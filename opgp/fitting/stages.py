@@ -21,7 +21,7 @@ from ..models.moments import Moments
 from ..models.transforms import log_of
 from ..solvers import Solver
 from .dependence import Derived, pasted_rows
-from .noise_forms import screen, vary_noise
+from .noise_forms import hides_signal, screen, vary_noise
 from .own_kernels import differing_outputs
 from .search import Comparison, Search, only
 from .shared_kernels import Columns, Menu
@@ -118,6 +118,10 @@ def learn(
     if kernel is None:
         _structures(Menu(found, columns))
         vary(found)
+        if hides_signal(found):
+            _structures(Menu(steady := found.steady, columns))
+            vary(steady)
+            found.merge(steady)
     parts, search = found.finish()
     if network:
         search, members = network.finish(found, search, average)
