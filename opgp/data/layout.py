@@ -84,6 +84,10 @@ class Layout:
         mask = None if observed.all() else observed
         return cls(rows, rows, None, None, mask, "rows" if has_directions else "none", d)
 
+    def rows_at(self, chosen: Tensor) -> Tensor:
+        """The user's rows at the distinct points that the mask `chosen` marks."""
+        return self.rows[chosen if self.points is None else chosen[self.points]]
+
     def restore(self, values: Tensor, like: Tensor) -> Tensor:
         """The system's (rows, q) values in the user's shape, NaN wherever `like` is."""
         if self.cells is not None:

@@ -70,7 +70,7 @@ def _two_terms(menu: Menu, smoothness: str, tied: bool, joint: Fitted) -> None:
         shares = [like.parts.kernel.base_kernel.kernels[0].outputscale.item(), 1.0]
 
     @torch.no_grad()
-    def attempt(name: str, kernel: Any, order: list[int]) -> None:
+    def attempt(name: str, kernel: Any, order: list[int]) -> Fitted | None:
         candidate = menu.training.begin(kernel.to(menu.data.x), scan=False)
         candidate.start_as(like.candidate)
         matrix = like.parts.kernel.coupling.matrix
@@ -80,15 +80,15 @@ def _two_terms(menu: Menu, smoothness: str, tied: bool, joint: Fitted) -> None:
             stationary(term)[0].lengthscale = stationary(like.parts.kernel)[i * gained].lengthscale
             term.coupling.approximate(shares[i] * start)
             _inherit(candidate, term, like.candidate, like.parts.kernel, i * gained)
-        menu.affordable(name + TIED * tied, candidate)
+        return menu.affordable(name + TIED * tied, candidate)
 
-    before = found.leader
     order = [1, 0] if gained and smoothness != ROUGH else [0, 1]  # the main term is shared
     shared, own = (menu.coded(menu.base(names[i])) for i in order)
     kernel = SharedPlusOwn(shared, own, d, complex=menu.training.complex)
-    attempt(f"shared {names[order[0]]} + own {names[order[1]]}", kernel, order)
-    costly = found.leader is not before and found.leader.candidate.cost > DENSE_FLOPS / 5
-    if gained and values >= 5 * d**2 and not costly:
+    fitted = attempt(f"shared {names[order[0]]} + own {names[order[1]]}", kernel, order)
+    costly = fitted is not None and fitted.candidate.cost > DENSE_FLOPS / 5
+    doubtful = fitted is found.leader or like.score < joint.score + 1
+    if gained and values >= 5 * d**2 and not (costly and doubtful):
         first, second = (menu.term(menu.base(name)) for name in names)
         attempt("{} + {}, a coupling each".format(*names), first + second, [0, 1])
 

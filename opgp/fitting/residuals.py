@@ -156,11 +156,7 @@ def outputs_of(data: Observations) -> Tensor:
 
 def _by_output(values: Tensor, outputs: Tensor, d: int) -> Tensor:
     """For each value, the median of those of its output."""
-    if (
-        values.shape[1] == d
-        and torch.equal(outputs[0], outputs[-1])
-        and len(outputs.unique(dim=0)) == 1
-    ):
+    if values.shape[1] == d and (outputs == torch.arange(d, device=outputs.device)).all():
         return values.nanmedian(0).values.expand(values.shape)
     return torch.stack([values.where(outputs == j, torch.nan).nanmedian() for j in range(d)])[
         outputs

@@ -80,7 +80,7 @@ def learn(
     adapts = adapts and all(source.rows is None for source in data.sources)
 
     def prepare(outliers: Tensor) -> Training:
-        return _training(without(kept, outliers), request, kernel, is_complex, on_step)
+        return _training(without(kept, outliers), request, columns, kernel, is_complex, on_step)
 
     def train_network(outliers: Tensor) -> Network:
         """From the weights that were given. Later candidates take the result as it is."""
@@ -165,13 +165,14 @@ def _columns(schema: Schema, x: Tensor) -> Columns:
 def _training(
     data: Observations,
     request: Request,
+    columns: Columns,
     kernel: OperatorKernel | None,
     is_complex: bool,
     on_step: Callable[[], object],
 ) -> Training:
     """With the mean and the moments that all candidates start from."""
     modelled, mean = log_of(data) if request.transform else data, request.mean
-    categorical = _columns(request.schema, data.x).categorical
+    categorical = columns.categorical
     mean = mean_for_slopes(kernel, modelled) if mean is None else mean
     scaling = "each" if kernel is None else kernel.output_scaling
     moments = Moments.of(modelled, scaling if mean is None else "each")

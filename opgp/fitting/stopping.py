@@ -194,9 +194,8 @@ def _average(training: Training, pair: tuple[Candidate, Candidate], share: float
 
 def _rows_at(data: Observations, order: Tensor, count: int) -> Tensor:
     """A mask of all the rows at the points that are numbered below `count` in `order`."""
-    layout, chosen = data.layout, order < count
     rows = torch.zeros(len(data), dtype=torch.bool, device=data.x.device)
-    rows[layout.rows[chosen if layout.points is None else chosen[layout.points]]] = True
+    rows[data.layout.rows_at(order < count)] = True
     return rows
 
 

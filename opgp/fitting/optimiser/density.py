@@ -36,6 +36,7 @@ class Density:
     """It is evaluated where the blocks of the parameters were last moved to.
 
     Attributes:
+        spans: by the `id` of each block, its coordinates.
         follows: whether the information is so cheap that it is found anew at each step.
         freedom: about how many degrees of freedom the signal took up, when that was last found.
     """
@@ -46,6 +47,9 @@ class Density:
 
     def __init__(self, candidate: Candidate) -> None:
         self.candidate, self.blocks = candidate, candidate.blocks
+        ends = np.cumsum([0, *(block.count for block in self.blocks)]).tolist()
+        self.spans = {id(b): slice(*ends[i : i + 2]) for i, b in enumerate(self.blocks)}
+        self.size = ends[-1]
 
     def write(self) -> None:
         for block in self.blocks:
@@ -108,7 +112,7 @@ class Density:
         if guess:
             with torch.enable_grad():
                 pull = self.gradient_of((solution.conj() * system.matmul(solution)).real.sum())
-            pulls = np.split(pull, np.cumsum([block.count for block in self.blocks])[:-1])
+            pulls = [pull[span] for span in self.spans.values()]
         step, columns = torch.finfo(problem.dtype).eps ** 0.3, []
         for change in step * np.eye(count + 1, count):  # the last is no change
             move(change)

@@ -54,13 +54,11 @@ class Formula(Density):
         self.request = solver.request
         if problem.data.layout.directions != "none" or problem.noise_kernels:
             raise _NoFormula
-        ends = np.cumsum([0, *(block.count for block in self.blocks)]).tolist()
-        self.spans = {id(b): slice(*ends[i : i + 2]) for i, b in enumerate(self.blocks)}
         self.positives = {id(b.raw): b for b in self.blocks if type(b) is Positive}
         self.covariances = {
             id(b.module): b for b in self.blocks if isinstance(b, LearnedCovariance)
         }
-        self.like, self.size = problem.x, ends[-1]
+        self.like = problem.x
         with torch.enable_grad():
             self._lower(problem)
         n, d = len(problem.x), problem.data.d

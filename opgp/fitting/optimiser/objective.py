@@ -37,8 +37,6 @@ class Objective:
     def __init__(self, candidate: Candidate) -> None:
         self.candidate, self.blocks = candidate, candidate.blocks
         sizes = [block.count for block in self.blocks]
-        ends = np.cumsum([0, *sizes]).tolist()
-        self.spans = [slice(*ends[i : i + 2]) for i in range(len(sizes))]
         most = _WHOLE
         while sum(size for size in sizes if size <= most) > _GROUPS:
             most = max((size for size in sizes if size < most), default=0)
@@ -46,6 +44,7 @@ class Objective:
             block.whole = block.count <= most
         self.many = np.repeat([not block.whole for block in self.blocks], sizes)
         self.density = density_of(candidate)
+        self.spans = list(self.density.spans.values())
 
     def centre(self) -> Array:
         """Moves the origin to the modules' values, and returns it."""

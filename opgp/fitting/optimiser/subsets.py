@@ -48,4 +48,4 @@ def _spread_and_near(data: Observations, count: int) -> Tensor:
     for centre in order[:5]:
         distance = (x - x[centre]).square().sum(1).masked_fill(chosen, torch.inf)
         chosen[distance.argsort(stable=True)[: count // 10]] = True
-    return layout.rows[chosen if layout.points is None else chosen[layout.points]]
+    return layout.rows_at(chosen)
