@@ -2,7 +2,7 @@
 
 import importlib
 
-from . import dilation, kernels, quantum, solvers, stats, testing
+from . import dilation, kernels, likelihoods, quantum, solvers, stats, testing
 from .data.observations import Observations
 from .fitting import ConvergenceWarning, fit
 from .joint.process import JointProcess
@@ -16,6 +16,7 @@ from .saving import load
 
 for _package in (
     "kernels",
+    "likelihoods",
     "models",
     "fitting",
     "joint",
@@ -35,6 +36,7 @@ __all__ = [
     "dilation",
     "fit",
     "kernels",
+    "likelihoods",
     "load",
     "quantum",
     "ridge",

@@ -85,6 +85,10 @@ class Model(BaseModel, FantasizeMixin):
             )
         data = model.process.data
         assert data is not None
+        if data.sites is not None or isinstance(model.transform, tuple):
+            raise ValueError(
+                "BoTorch needs Gaussian likelihoods, and one transform for all outputs."
+            )
         with torch.no_grad():
             problem = model.prior.problem(data)
             is_partial = any(source.rows is not None for source in data.sources)

@@ -190,8 +190,8 @@ def _not_numeric(label: str, found: str, cells: dict[int, Any]) -> TypeError:
         f"{label} is not numeric: it holds {found} such as {cells[row]!r} in row {row}, counting "
         "from 0. Drop any rows that are not data, and convert the column to numbers or dates "
         "(periods by to_timestamp). If it says which output a row holds, name it as task=."
-        + f" {HOW_TO_MARK}"
-        * (found != CATEGORIES and label.endswith("of x"))
+        + f" {HOW_TO_MARK}" * (found != CATEGORIES and label.endswith("of x"))
+        + ' If it holds labels, pass likelihood="classes" for it.' * label.endswith("of y")
     )
 
 
@@ -301,6 +301,29 @@ def numbers(column_name: str, column: Any, name: str) -> np.ndarray:
             f"{label} is infinite in row {bad.argmax()}; make it null to leave it out."
         )
     return values
+
+
+def _labels(column: Any) -> list[str | None]:
+    cells = column.to_list() if isinstance(column, nw.Series) else column
+    return [None if is_null(cell) else normalize("NFC", label_of(cell)) for cell in cells]
+
+
+def levels_of(column: Any) -> tuple[str, ...]:
+    """The labels in a column of y, sorted; by size, if they are all numbers."""
+    found = {label for label in _labels(column) if label is not None}
+    return tuple(sorted(found, key=float if all(map(_NUMBER.fullmatch, found)) else str))
+
+
+def codes(column_name: str, column: Any, levels: tuple[str, ...]) -> np.ndarray:
+    """The place of each label of a column of y among `levels`, with NaN for nulls."""
+    places: dict[str | None, float] = {None: np.nan, **{v: i for i, v in enumerate(levels)}}
+    for row, label in enumerate(labels := _labels(column)):
+        if label not in places:
+            raise ValueError(
+                f"Column {column_name!r} of y has {label!r} in row {row}, counting from 0, but the "
+                f"model knows only {list(levels)}."
+            )
+    return np.array([places[label] for label in labels], float)
 
 
 def cells_of(column: Any, name: str) -> list[Any]:

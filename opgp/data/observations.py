@@ -111,7 +111,14 @@ class Observations:
         for device in devices:  # lists and NumPy arrays follow the tensors
             vars(self).update(vars(self.map(partial(Tensor.to, device=device))))
 
-    _FIELDS = ("x", "y", "directions", "noise", "noise_covariance")
+    _FIELDS = ("x", "y", "directions", "noise", "noise_covariance", "settings", "sites")
+
+    settings: Tensor | None = None
+    """In a model's data, the exposure, trials or limit of each value, (n, q)."""
+
+    sites: Tensor | None = None
+    """Where y stands for values that are not Gaussian: those, their settings, and the share of
+    `noise` that goes with them, (n, q, 3). It is zero for the others."""
 
     def __len__(self) -> int:
         return len(self.x)
@@ -139,6 +146,18 @@ class Observations:
     def output_shape(self) -> tuple[int, ...]:
         """The shape of f at one point, which is () for a plain one-dimensional y."""
         return self._shape if self.directions is None else (self.d,)
+
+    @property
+    def outputs(self) -> Tensor:
+        """For each of `values`, the output that it is of, or mostly of."""
+        if self.directions is None:
+            return torch.arange(self.d, device=self.x.device).expand(len(self), -1)
+        return self.directions.abs().argmax(-1)
+
+    @property
+    def unmixed(self) -> bool:
+        """Whether each value is of a single output, as in a wide or a long table."""
+        return self.directions is None or picks_outputs(self.directions)
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -219,6 +238,11 @@ class Observations:
             for module, mask in self.sources
         )
         return result
+
+
+def picks_outputs(directions: Tensor) -> bool:
+    """Whether each is a unit vector, as in long format."""
+    return bool((((directions == 1).sum(-1) == 1) & (directions.count_nonzero(-1) == 1)).all())
 
 
 def _as_targets(y: ArrayLike, n: int) -> Tensor:
@@ -329,7 +353,8 @@ def concatenate(parts: Sequence[Observations], *, ragged: bool = False) -> Obser
         for p in parts
     ]
     result.noise = _stack_rows(noises, sizes)
-    result.noise_covariance = _stack_rows([part.noise_covariance for part in parts], sizes)
+    for name in "noise_covariance", "settings", "sites":
+        setattr(result, name, _stack_rows([getattr(part, name) for part in parts], sizes))
     result.sources = _merge_sources(parts)
     return result
 
@@ -339,7 +364,11 @@ def _stack_rows(blocks: list[Tensor | None], sizes: list[int]) -> Tensor | None:
     if not given:
         return None
     first = given[0]
-    if len(given) == len(blocks) and len(first) == 1 and all(_same(first, b) for b in given):
+    if (
+        len(given) == len(blocks)
+        and len(first) == 1 < max(sizes)
+        and all(_same(first, b) for b in given)
+    ):
         return first
     filled = (torch.zeros_like(first[:1]) if block is None else block for block in blocks)
     return torch.cat([b.expand(n, *b.shape[1:]) for b, n in zip(filled, sizes, strict=True)])

@@ -21,11 +21,13 @@ from .columns import (
     Input,
     backend_of,
     cells_of,
+    codes,
     columns_of,
     index_of,
     is_numeric_array,
     label_of,
     labels_of,
+    levels_of,
     numbers,
 )
 
@@ -81,17 +83,30 @@ def _keys(y: Any) -> tuple[Any, ...] | None:
     return (y.name,) if is_pandas_series(y) and y.name not in (None, "") else None
 
 
-def _table(table: Any, name: str, names: Sequence[str] | None) -> Any:
+Levels = tuple[tuple[str, ...] | None, ...]
+"""For each output, the labels that its values are numbered by, or None if they are numbers."""
+
+
+def _table(table: Any, name: str, names: Sequence[str] | None, levels: Levels | None = None) -> Any:
     """As an array, with the columns `names`. Those that it leaves out are gaps."""
     if (columns := columns_of(table, name)) is None:
-        return table
-    wide = is_into_dataframe(table)
+        if not (levels and any(levels)):
+            return table
+        cells = np.array(table.tolist() if isinstance(table, Tensor) else table, object, ndmin=1)
+        if not names or cells.shape[1:] not in ((len(names),), () if len(names) == 1 else None):
+            raise ValueError(f"{name} must have the columns {list(names or ())}.")
+        columns = dict(zip(names, cells.reshape(len(cells), -1).T, strict=True))
+        table = cells
+    wide = is_into_dataframe(table) or np.ndim(table) == 2
     if names is not None and (wide or len(names) > 1):
         known, gaps = set(names), np.full(len(table), np.nan)
         if known - set(columns) and (extra := [c for c in columns if c not in known]):
             raise ValueError(f"{name} has the column {extra[0]!r}, and not all of {list(names)}.")
         columns, wide = {c: columns.get(c, gaps) for c in names}, True
-    found = np.column_stack([numbers(*pair, name) for pair in columns.items()])
+    pairs = zip(columns.items(), levels or len(columns) * [None], strict=True)
+    found = np.column_stack(
+        [codes(*pair, known) if known else numbers(*pair, name) for pair, known in pairs]
+    )
     return found if wide and (names is not None or len(columns) > 1) else found[:, 0]
 
 
@@ -103,25 +118,29 @@ class Labels(NamedTuple):
         keys: the same as pandas labels them.
         rows: pandas' index.
         backend: the library that the tables came from.
+        levels: of the outputs that hold labels.
+        shown: the names of the columns of a result, if a label has one for each class.
     """
 
     names: tuple[str, ...] | None = None
     keys: tuple[Any, ...] | None = None
     rows: Any = None
     backend: str | None = None
+    levels: Levels | None = None
+    shown: tuple[str, ...] | None = None
 
     def values(self, y: Any) -> Any:
         """y as an array, with a table's columns in the order of `names`."""
         require_same_index(x=self.rows, y=y)
-        return _table(y, "y", self.names)
+        return _table(y, "y", self.names, self.levels)
 
     def frame(self, values: Tensor, statistic: str) -> Any:
         table = values.numpy(force=True).reshape(len(values), values.shape[1:].numel())
         plain = [statistic] if values.ndim == 1 else map(str, range(table.shape[1]))
-        columns = dict(zip(self.names or plain, table.T, strict=True))
+        columns = dict(zip(self.shown or self.names or plain, table.T, strict=True))
         frame = nw.from_dict(columns, backend=self.backend or "pandas")  # type: ignore[arg-type]
         native = frame.to_native()
-        if self.names and self.keys and is_pandas_dataframe(native):
+        if self.names and self.keys and not self.shown and is_pandas_dataframe(native):
             native.columns = nw.get_native_namespace(frame).Index(list(self.keys))
         return native if self.rows is None else native.set_axis(self.rows)
 
@@ -142,6 +161,7 @@ class Schema:
         keys: the same as pandas labels them, which need not be by strings.
         task: in long format, the column of x that says which output a row holds.
         backend: the library that the tables came from.
+        levels: of the outputs that hold labels.
     """
 
     inputs: tuple[Input, ...] | None = None
@@ -149,6 +169,7 @@ class Schema:
     keys: tuple[Any, ...] | None = None
     task: str | None = None
     backend: str | None = None
+    levels: Levels | None = None
 
     @classmethod
     def of(cls, x: Any, y: Any, task: str | None) -> "Schema":
@@ -166,6 +187,12 @@ class Schema:
             names, keys = tuple(by_name), tuple(by_name.values())
         columns = tuple(Input.of(*pair) for pair in (inputs or {}).items() if len(pair[1]))
         return cls(columns or None, names, keys or None, task, backend_of(x) or backend_of(y))
+
+    def with_levels(self, y: Any, labelled: Sequence[bool]) -> "Schema":
+        """With the labels of those columns of the table y."""
+        pairs = zip((columns_of(y, "y") or {}).values(), labelled, strict=True)
+        levels = tuple(levels_of(column) if wanted else None for column, wanted in pairs)
+        return replace(self, levels=levels) if any(levels) else self
 
     @property
     def categorical(self) -> list[str | None]:
@@ -238,7 +265,9 @@ class Schema:
 
     def arrays(self, x: Any, y: Any, noise: Any, directions: Any) -> Arrays:
         """The data arguments of `fit`, `update` and `predict`."""
-        if self.inputs is None and all(map(is_numeric_array, (x, y, noise, directions))):
+        if self.inputs is self.levels is None and all(
+            map(is_numeric_array, (x, y, noise, directions))
+        ):
             return Arrays(x, y, noise, directions)
         points, picks = self.points(x), self._picks(x)
         if picks is not None and directions is not None:
@@ -249,7 +278,7 @@ class Schema:
         names = (
             self.outputs if picks is None and (self.task is None or directions is None) else None
         )
-        values = _table(y, "y", names)
+        values = None if y is None else _table(y, "y", names, self.levels)
         if is_into_dataframe(directions) and self.outputs and (y is None or self.task):
             directions, names = (
                 np.nan_to_num(_table(directions, "directions", self.outputs)),
@@ -263,7 +292,13 @@ class Schema:
             noise = _table(noise, "noise", names)
         return Arrays(points, values, noise, directions if picks is None else picks)
 
+    def setting(self, x: Any, name: str, value: Any) -> Any:
+        """An argument such as `exposure`, as an array. A DataFrame has a column for each output."""
+        require_same_index(x=x, **{name: value})
+        return _table(value, name, self.outputs if is_into_dataframe(value) else None)
+
     def labels(self, x: Any, *, named: bool = True) -> Labels:
         """Of results with a row for each of x, whose columns are the outputs if `named`."""
         rows, backend = (None, None) if is_numeric_array(x) else (index_of(x), backend_of(x))
-        return Labels(self.outputs if named else None, self.keys, rows, backend or self.backend)
+        names, levels = (self.outputs, self.levels) if named else (None, None)
+        return Labels(names, self.keys, rows, backend or self.backend, levels)

@@ -1,7 +1,7 @@
 """`opgp.fit`."""
 
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from gpytorch.kernels import Kernel, MaternKernel
@@ -24,9 +24,11 @@ from ..kernels.categorical import with_categories
 from ..kernels.means import MeanLike
 from ..kernels.radial.bags import looks_like_bags
 from ..kernels.stock import is_scalar
+from ..likelihoods.outputs import Likelihoods, by_output
+from ..likelihoods.tables import with_labels
 from ..models.exact import ExactModel
 from ..models.likelihood import GaussianNoise, require_correlatable
-from ..models.transforms import log_of
+from ..models.transforms import as_transform, modelled
 from ..solvers import Solver
 from ..solvers.choice import as_solver
 from ..solvers.exact import exactly
@@ -45,9 +47,9 @@ def fit(
     noise: ArrayLike | None = None,
     directions: ArrayLike | None = None,
     excess_noise: bool = True,
-    likelihood: Literal["gaussian"] | None = None,
+    likelihood: Any = None,
     average: bool = True,
-    transform: Literal["log"] | None = None,
+    transform: Any = None,
     solver: Solver | None = None,
     dtype: torch.dtype = torch.float64,
     max_steps: int = 1000,
@@ -72,9 +74,14 @@ def fit(
         directions: see `Observations`.
         excess_noise: whether to learn a noise covariance on top of the known noise.
         likelihood: None lets the data decide whether the learned noise varies with x, and whether
-            some values are gross outliers. "gaussian" keeps it constant, and finds none.
+            some values are gross outliers. Otherwise "gaussian" for constant noise, "varying",
+            "student", "bernoulli", "poisson", "negative-binomial", "classes", or an object of
+            `opgp.likelihoods`, which is copied. It is one for all outputs, a list, or a dict by
+            name or position. Outputs that a dict leaves out are Gaussian, or classes if their
+            column is categorical.
         average: whether predictions average over the plausible kernels and hyperparameters.
-        transform: "log" models log y; `kernel` and `mean` then describe log y too.
+        transform: "log" models log y; `kernel` and `mean` then describe log y too. A list or a
+            dict has one for each output.
         solver: None for the cheapest exact one.
         dtype: the precision of the computation.
         max_steps: the most densities with gradients spent on one candidate.
@@ -85,8 +92,10 @@ def fit(
     Raises:
         ValueError: if the shapes disagree, x is not finite, an output is never observed, the data
             are past a limit, values that are to be interpolated contradict one another, the
-            inducing points are too few, or the kernel cannot take a categorical column.
+            inducing points are too few, a likelihood cannot produce a value, or the
+            kernel cannot take a categorical column.
         TypeError: if y is not numeric, or x holds plain text.
+        NotConverged: if expectation propagation does not settle.
         MemoryError: if the solver cannot fit in memory. The message names others that would.
 
     Examples:
@@ -98,13 +107,9 @@ def fit(
     """
     if dtype not in (torch.float32, torch.float64):
         raise ValueError(f"dtype must be torch.float64 or torch.float32, not {dtype}.")
-    if transform not in (None, "log"):
-        raise ValueError(f'transform must be None or "log", not {transform!r}.')
-    if likelihood not in (None, "gaussian"):
-        raise ValueError(f'likelihood must be None or "gaussian", not {likelihood!r}.')
     if max_steps < 1:
         raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
-    schema = Schema.of(x, y, task)
+    schema, likelihood = with_labels(Schema.of(x, y, task), y, likelihood)
     index = schema.labels(y if schema.inputs is None else x).rows
     if not isinstance(x, Observations):
         x, y, noise, directions = schema.arrays(x, y, noise, directions)
@@ -126,20 +131,35 @@ def fit(
     data.sources = tuple(
         NoiseSource(independent_copy(m).to(like), rows) for m, rows in data.sources
     )
-    if transform:
-        log_of(data)  # refuses what has no logarithm
+    names = schema.outputs if len(schema.outputs or ()) == data.d else None
+    wanted = by_output(likelihood, "likelihood", names, data.d)
+    likelihoods, data = Likelihoods.of(wanted, data, names, noisy=excess_noise)
+    varies = any(isinstance(one, str) and one == "varying" for one in wanted)
+    if varies and (likelihoods or not as_solver(solver).exact):
+        raise ValueError('likelihood="varying" needs an exact solver, and all outputs Gaussian.')
+    transform = as_transform(transform, names, data.d)
+    first = modelled(data, transform, likelihoods)  # it refuses what has no logarithm
     if kernel is None and len(data.output_shape) > 1:
         kernel = MaternKernel(2.5, ard_num_dims=like.shape[1])
     if kernel is not None:
         as_operator_kernel(kernel)
         kernel = with_categories(independent_copy(kernel), schema.categorical)
-    adapts = likelihood is None and excess_noise and as_solver(solver).exact
-    request = Request(schema, kernel, mean, transform, excess_noise, solver, max_steps)
+    adapts = all(one is None for one in wanted) and excess_noise and as_solver(solver).exact
+    request = Request(schema, kernel, mean, transform, excess_noise, solver, max_steps, likelihoods)
+    if likelihoods:
+        request = request._replace(transform=None, excess_noise=True)
     with (
         tqdm(desc="opgp.fit", unit=" steps", delay=1, leave=False, disable=None) as bar,
         _numpy_threads().limit(limits=1),
     ):
-        result = learn(data, request, bar.update, adapts=adapts, average=average)
+        result = learn(
+            first if likelihoods else data,
+            request,
+            bar.update,
+            adapts=adapts,
+            varies=varies,
+            average=average,
+        )
     trained, search = result.parts, result.search
     search.warn()
 
@@ -152,9 +172,10 @@ def fit(
         transform=transform,
         solver=result.solver,
         levels=result.levels,
+        sites=result.sites,
     )
     model.set_aside(result.aside)
-    if not (excess_noise or data.sources or data.has_known_noise):
+    if not (excess_noise or likelihoods or data.sources or data.has_known_noise):
         with torch.no_grad():  # interpolation was asked for
             exactly(model.process.conditioning(), "Interpolation").require_range()
     model.schema, model.index = schema, index

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..data.observations import Observations
 from ..kernels import Covariance
-from ..models.transforms import picks_outputs
 from .optimiser.candidate import Candidate
 from .residuals import Residuals
 from .search import Comparison, Fitted
@@ -70,6 +69,19 @@ def vary_noise(found: Comparison, skipped: list[bool]) -> None:
             training.variation = variation
 
 
+def require_varying(found: Comparison, skipped: list[bool]) -> None:
+    """Replaces the one candidate by its twin with varying noise, which later ones get too."""
+    (name, fitted), training = found.popitem(), found.training
+    if type(fitted.parts.noise) is Covariance:
+        training.variation = residuals_of(found, fitted).variation(skipped, certain=True)
+    if training.variation is None:
+        raise ValueError(
+            'likelihood="varying" needs a learned noise covariance, at least 8 rows, a numeric '
+            "column of x that varies, and outputs whose values seldom tie."
+        )
+    found.attempt(name + VARYING, with_noise(training, fitted, training.variation))
+
+
 def hides_signal(found: Comparison) -> bool:
     """Whether the best candidate has varying noise, and misses held-out values of some output by
     much more than the first did. Its noise has then taken up what a kernel could explain."""
@@ -101,7 +113,7 @@ def screen(
     while waiting and len(tried) < _ROUNDS:
         first(found := Comparison(prepare(mask := waiting.pop(0))))
         data, leader, plain = found.training.data, found.leader, next(iter(found.values()))
-        if data.directions is not None and not picks_outputs(data.directions):
+        if not data.unmixed:
             return found, mask
         # Varying noise or a bump may have bent to an outlier, which the plain fit still shows.
         each = [

@@ -124,7 +124,7 @@ class _Table:
     def of(cls, menu: Menu, joint: Fitted) -> "_Table | None":
         data, training = joint.candidate.problem.data, menu.training
         plain = not training.data.sources and data.noise_covariance is None and not training.complex
-        if not plain or menu.d > _OUTPUTS:
+        if not plain or menu.d > _OUTPUTS or training.likelihoods is not None:
             return None
         y = data.values
         if data.directions is not None:

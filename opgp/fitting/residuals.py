@@ -56,7 +56,7 @@ class Residuals(NamedTuple):
 
         Only the rows `held` out from a network, if there is one, say what errors are typical.
         """
-        outputs = outputs_of(self.data)
+        outputs = self.data.outputs
         ignored = known if held is None else known | ~held[:, None]
         typical = _by_output(self.scores.masked_fill(ignored, torch.nan), outputs, self.data.d)
         real = self.data.values.real
@@ -95,17 +95,17 @@ class Residuals(NamedTuple):
             result[own] = self.errors[own] > torch.where(at_edge, 8, 3) * widths
         return result
 
-    def variation(self, skipped: list[bool]) -> Variation | None:
-        """How the noise seems to vary along the columns that are not `skipped`, if it does."""
+    def variation(self, skipped: list[bool], *, certain: bool = False) -> Variation | None:
+        """How the noise seems to vary along the columns that are not `skipped`, if it does.
+
+        If it is `certain` to, that is along the likeliest column at least.
+        """
         used = some(self.data.layout.rows, 2000)
         x, squares, (n, q) = self.data.x[used], self.scores[used].square(), self.scores[used].shape
         low, high = x.aminmax(dim=0)
         columns = ((high > low) & ~low.new_tensor(skipped, dtype=torch.bool)).nonzero()[:, 0]
-        if (
-            n < 40 + len(columns)
-            or not 0 < len(columns) * n <= 1e6
-            or rounding_of(self.data.values[used]).any()
-        ):
+        few = n < (_LEAST if certain else 40 + len(columns))
+        if few or not 0 < len(columns) * n <= 1e6 or rounding_of(self.data.values[used]).any():
             return None
         x, shares = x[:, columns], torch.linspace(0, 1, min(max(n // 12, 4), 12)).to(x)
         ranked = x.sort(0).values[(shares * (n - 1)).round().long()].T
@@ -122,6 +122,7 @@ class Residuals(NamedTuple):
             min(1 if apart else 1 + n // 100, 3, len(columns))
         )
         chosen = best.indices[best.values > max(2.0, n / 100)].sort().values
+        chosen = best.indices[:1] if certain and not len(chosen) else chosen
         if not len(chosen) or (knots[chosen].diff() <= 0).any():
             return None
         return Variation(columns[chosen].tolist(), knots[chosen], apart)
@@ -145,13 +146,6 @@ class Residuals(NamedTuple):
         size = (heights / heights.nanmean(0))[near].nan_to_num().max().clamp_min(1).item()
         centre = x[near[0]] + shares @ (x[near] - x[near[0]])
         return centre, 1.5 * nearest.values[best, -1] * units, size
-
-
-def outputs_of(data: Observations) -> Tensor:
-    """For each value, the output that it is of."""
-    if data.directions is None:
-        return torch.arange(data.d, device=data.x.device).expand(len(data), -1)
-    return squared_modulus(data.directions).argmax(-1)
 
 
 def _by_output(values: Tensor, outputs: Tensor, d: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The stages of a fit: exact dependence, outliers and noise, structure, and the average."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +15,16 @@ from ..data.schema import Schema
 from ..kernels import Covariance, OperatorKernel, Separable, TensorProduct, as_operator_kernel
 from ..kernels.means import Mean, as_mean
 from ..kernels.stock import is_scalar
+from ..likelihoods.outputs import Likelihoods
+from ..linalg.matrices import sum_rows
 from ..models.aside import Aside, without
 from ..models.average import Average, Parts
 from ..models.linear import named_mean
 from ..models.moments import Moments
-from ..models.transforms import log_of
+from ..models.transforms import Transform, log_of
 from ..solvers import Solver
 from .dependence import Derived, pasted_rows
-from .noise_forms import hides_signal, screen, vary_noise
+from .noise_forms import hides_signal, require_varying, screen, vary_noise
 from .own_kernels import differing_outputs
 from .search import Comparison, Search, only
 from .shared_kernels import Columns, Menu
@@ -36,10 +39,11 @@ class Request(NamedTuple):
     schema: Schema
     kernel: Kernel | None
     mean: Any
-    transform: str | None
+    transform: Transform
     excess_noise: bool
     solver: Solver | None
     max_steps: int
+    likelihoods: Likelihoods | None
 
 
 class Learned(NamedTuple):
@@ -49,6 +53,7 @@ class Learned(NamedTuple):
     aside: Aside | None
     solver: Solver | None
     levels: Tensor | None
+    sites: Tensor | None
 
 
 def learn(
@@ -57,11 +62,17 @@ def learn(
     on_step: Callable[[], object],
     *,
     adapts: bool,
+    varies: bool,
     average: bool,
 ) -> Learned:
-    """`adapts` says whether the noise may vary and values be set aside as outliers."""
+    """`adapts` says whether the noise may vary and values be set aside as outliers, and `varies`
+    that it must vary. With `likelihoods`, the data are already on the modelled scale."""
     aside, kernel = Aside.nothing(data), request.kernel
-    if request.excess_noise and (originals := pasted_rows(data)) is not None:
+    if (
+        request.excess_noise
+        and not request.likelihoods
+        and (originals := pasted_rows(data)) is not None
+    ):
         aside = Aside(aside.outliers, originals)
     kept = without(data, aside.mask)
     scalar = kernel is None or is_scalar(kernel, data.x)
@@ -76,6 +87,7 @@ def learn(
             kernel = Separable(kernel, TensorProduct(*factors) if factors[1:] else factors[0])
         kernel, is_complex = operator_kernel(kernel, kept)
     columns = _columns(request.schema, data.x)
+    skipped = [name is not None for name in columns.categorical]
     ragged = kernel is not None and kernel.reader is not None
     adapts = adapts and all(source.rows is None for source in data.sources)
 
@@ -86,6 +98,11 @@ def learn(
         """From the weights that were given. Later candidates take the result as it is."""
         nonlocal kernel, request
         kernel, request = given
+        if request.likelihoods:
+            raise ValueError(
+                "fit trains a network only under Gaussian noise. Freeze it with "
+                "requires_grad_(False), or train it in an opgp.VariationalModel."
+            )
         network = Network.trained(prepare(outliers), kernel, columns)
         kernel = None if kernel is None else network.parts.kernel
         request = request._replace(mean=None if request.mean is None else network.parts.mean)
@@ -93,17 +110,19 @@ def learn(
 
     def vary(found: Comparison) -> None:
         if adapts and not ragged:
-            vary_noise(found, [name is not None for name in columns.categorical])
+            vary_noise(found, skipped)
 
     def first(found: Comparison) -> None:
         if kernel is None:
             (menu := Menu(found, columns)).first()
             vary(found)
-            if menu.free:
+            if menu.free and not (varies or request.likelihoods):
                 menu.bumps()
         else:
             only(independent_copy(kernel) if adapts else kernel, found)
             vary(found)
+        if varies:
+            require_varying(found, skipped)
 
     outliers = torch.zeros_like(kept.observed)
     given = kernel, request
@@ -118,11 +137,16 @@ def learn(
     if kernel is None:
         _structures(Menu(found, columns))
         vary(found)
-        if hides_signal(found):
+        if varies:
+            for name in found.steady:
+                del found[name]
+        elif hides_signal(found):
             _structures(Menu(steady := found.steady, columns))
             vary(steady)
             found.merge(steady)
     parts, search = found.finish()
+    sites = found.leader.candidate.sites
+    settled = None if sites is None else sites.start()
     if network:
         search, members = network.finish(found, search, average)
     else:
@@ -139,6 +163,7 @@ def learn(
         aside if aside.mask.any() else None,
         training.solver,
         training.levels,
+        settled,
     )
 
 
@@ -171,7 +196,7 @@ def _training(
     on_step: Callable[[], object],
 ) -> Training:
     """With the mean and the moments that all candidates start from."""
-    modelled, mean = log_of(data) if request.transform else data, request.mean
+    modelled, mean = log_of(data, request.transform), request.mean
     categorical = columns.categorical
     mean = mean_for_slopes(kernel, modelled) if mean is None else mean
     scaling = "each" if kernel is None else kernel.output_scaling
@@ -191,9 +216,15 @@ def _training(
         mean = independent_copy(as_mean(named_mean(mean, modelled, kernel, categorical))).to(data.x)
         start_mean(mean, modelled, moments.centre)
         moments = Moments.of(modelled, mean=mean)
+    if data.sites is not None:  # labels that are all alike still leave their latent values in doubt
+        blur = sum_rows(data.sites[..., 2].flatten(), data.outputs.flatten(), data.d)
+        moments = replace(
+            moments, covariance=moments.covariance + (blur / moments.counts.clamp_min(1)).diag()
+        )
     unlogged = data if request.transform and data.has_known_noise else None
     options = request.excess_noise, is_complex, request.solver, request.max_steps
-    return Training(modelled, moments, mean, *options, on_step, unlogged)
+    extras: Any = {"transform": request.transform, "likelihoods": request.likelihoods}
+    return Training(modelled, moments, mean, *options, on_step, unlogged, **extras)
 
 
 def operator_kernel(kernel: Kernel, data: Observations) -> tuple[OperatorKernel, bool]:

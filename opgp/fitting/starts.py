@@ -15,7 +15,6 @@ from ..kernels.means import Mean
 from ..kernels.start import assign, is_untouched, parts_with_points
 from ..kernels.summands import named_summands
 from ..models.linear import LinearMean
-from ..models.transforms import picks_outputs
 from .optimiser.candidate import Candidate
 
 _FAR = 3  # spreads, between the origin and the centre of a column
@@ -25,7 +24,7 @@ def as_table(data: Observations) -> Tensor | None:
     """The values as (n, d) with NaN for gaps, or None if they are mixtures of the outputs."""
     if data.directions is None:
         return data.values
-    if data.values.shape[1] > 1 or not picks_outputs(data.directions):
+    if data.values.shape[1] > 1 or not data.unmixed:
         return None
     return data.values.where(data.directions[:, 0] != 0, torch.nan)
 

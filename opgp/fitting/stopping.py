@@ -29,7 +29,6 @@ from ..solvers import NotConverged, NotPositiveDefinite
 from .optimiser.blocks import Array, Free
 from .optimiser.candidate import Candidate, weights_of
 from .optimiser.objective import Objective
-from .residuals import outputs_of
 from .search import SEARCH_FLOPS, Comparison, Search
 from .shared_kernels import SMOOTH, Columns, Menu
 from .training import Training
@@ -55,7 +54,7 @@ class _Errors(NamedTuple):
         seen = held.observed
         squares = squared_modulus(held.values - law.mean.reshape(seen.shape))[seen]
         variances = law.variance.reshape(seen.shape)[seen].clamp_min(1e-30)
-        outputs = outputs_of(held)[seen][:, None] == torch.arange(held.d, device=seen.device)
+        outputs = held.outputs[seen][:, None] == torch.arange(held.d, device=seen.device)
         counts = outputs.sum(0)
         ratios = ((squares / variances)[:, None] * outputs).sum(0) / counts.clamp_min(1)
         return cls(counts, ratios, variances.log().sum())

@@ -14,19 +14,22 @@ import torch
 from torch import Tensor
 
 from .._utils.arrays import spread
+from .._utils.modules import independent_copy
 from ..data.observations import NoiseSource, Observations
 from ..kernels import Coupling, Covariance, OperatorKernel, VaryingNoise, Warped
 from ..kernels.means import Mean
 from ..kernels.scalar import active, distances
 from ..kernels.start import has_open_lengthscale, is_untouched, start_periods
+from ..likelihoods.outputs import Likelihoods
 from ..models.average import Parts
 from ..models.likelihood import noise_for
 from ..models.moments import Moments
-from ..models.transforms import MAX_ROUNDS, fitted_levels, have_settled, log_of
+from ..models.transforms import MAX_ROUNDS, Transform, fitted_levels, have_settled, log_of
 from ..process.process import GaussianProcess
 from ..solvers import Automatic, Inducing, NotPositiveDefinite, Solver
 from ..solvers.choice import as_solver
 from ..solvers.problem import Problem
+from ..solvers.sites import Propagation, for_data
 from .optimiser.blocks import Array, Block, LearnedCovariance, Positive, host
 from .optimiser.candidate import Candidate
 from .optimiser.objective import Objective
@@ -67,6 +70,9 @@ class Training:
     unlogged: Observations | None = None  # the data as given, if their known noise was converted
     levels: Tensor | None = None
     variation: Variation | None = None
+    transform: Transform = None
+    likelihoods: Likelihoods | None = None  # if some are not Gaussian; `data` then have first sites
+    settled: Observations | None = None  # those data, with the sites of the last fit to them all
 
     def begin(self, kernel: OperatorKernel, *, scan: bool = True, tied: bool = False) -> Candidate:
         """A model of `kernel`, which is on the data's device, started from the data.
@@ -127,6 +133,8 @@ class Training:
         return host(rounding_of(self.data.values))
 
     def _noise(self, kernel: OperatorKernel) -> Coupling:
+        if self.likelihoods is not None:
+            return independent_copy(self.likelihoods)
         noise = noise_for(kernel, self.data, self.complex)
         if self.variation is None or type(noise) is not Covariance:
             return noise
@@ -148,8 +156,9 @@ class Training:
         """Gives it those rows of the data, or all. A subset is solved exactly."""
         parts, solver = candidate.parts, as_solver(self.solver)
         asked = self.solver is not None and solver.exact
-        candidate.solver = solver if rows is None or asked else _Quick()
-        data = parts.noisy(self.data if rows is None else self.data.take(rows))
+        data = self.settled or self.data
+        data = parts.noisy(data if rows is None else data.take(rows))
+        candidate.solver = for_data(solver if rows is None or asked else _Quick(), data, warm=True)
         kernel = parts.mean.around(parts.kernel)
         candidate.problem = Problem(kernel, parts.mean, data, data.x.dtype, self.complex)
         candidate.rows = self.moments.counts.mean().item() * len(data) / len(self.data)
@@ -167,7 +176,10 @@ class Training:
         """Trains on those rows. If they are few for the outputs, correlations stay at zero."""
         self.use(candidate, rows)
         with candidate.uncorrelated():
-            return optimise(Objective(candidate), self.max_steps, self.on_step, rival)
+            outcome = optimise(Objective(candidate), self.max_steps, self.on_step, rival)
+        if rows is None and candidate.sites is not None:
+            self.settled = candidate.sites.as_data().replace(sources=())
+        return outcome
 
     def reweigh(self, candidate: Candidate, outcome: Outcome) -> Outcome:
         """Converts known noise to the log scale at the fitted levels and trains again, until those
@@ -176,8 +188,8 @@ class Training:
             return outcome
         for _ in range(MAX_ROUNDS):
             earlier = self.unlogged.y if self.levels is None else self.levels
-            self.levels = fitted_levels(candidate.posterior, self.unlogged)
-            self.data = log_of(self.unlogged, self.levels)
+            self.levels = fitted_levels(candidate.posterior, self.unlogged, self.transform)
+            self.data = log_of(self.unlogged, self.transform, self.levels)
             outcome = self.run(candidate, None).after(outcome)
             if have_settled(self.levels, earlier):
                 break
@@ -202,6 +214,8 @@ class Training:
         if not lengths:
             return
         self.use(candidate, self.subset(candidate, _SCAN_FLOPS))
+        if isinstance(candidate.solver, Propagation):  # the first sites do for a coarse look
+            candidate.solver = candidate.solver.inner
         objective = Objective(candidate)
         origin = objective.centre()
         apart = np.linspace(-0.7, 0.7, len(lengths)) if len(lengths) > 1 else [0.0]

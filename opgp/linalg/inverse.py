@@ -34,6 +34,7 @@ class Report:
         is_bound: whether the log density is only a lower bound.
         residual: of an iterative solve, relative to y, in units of the noise; otherwise None.
         standard_error: of an estimated log density, in nats; otherwise None.
+        sweeps: those of expectation propagation, if some outputs are not Gaussian; otherwise None.
     """
 
     solver: str
@@ -43,6 +44,7 @@ class Report:
     is_bound: bool = False
     residual: float | None = None
     standard_error: float | None = None
+    sweeps: int | None = None
 
     def __str__(self) -> str:
         jitter = f" Relative jitter {self.jitter:g} was needed." if self.jitter else ""
@@ -54,6 +56,11 @@ class Report:
             return (
                 f"Approximate, by {self.solver}: {self.reason}. The residual is {self.residual:.1e}"
                 f", and the log density has a standard error of {self.standard_error:.2g}."
+            )
+        if self.sweeps is not None:
+            return (
+                f"Approximate, by expectation propagation, which settled at sweep {self.sweeps}. "
+                f"Each is solved by {self.solver}: {self.reason}.{jitter}"
             )
         return f"Exact, by {self.solver}: {self.reason}.{jitter}"
 

@@ -33,6 +33,7 @@ def _observations(
     noise: Tensor | None = None,
     noise_covariance: Tensor | None = None,
     sources: Any = (),
+    settings: Tensor | None = None,
 ) -> Observations:
     def build(covariance: Tensor | None) -> Observations:
         return Observations(x, y, directions=directions, noise=noise, noise_covariance=covariance)
@@ -42,6 +43,9 @@ def _observations(
     else:
         data = as_first_given(build, noise_covariance.squeeze(0))
         data.noise_covariance = noise_covariance.view_as(data.noise_covariance)
+    if settings is not None and (settings.shape, settings.dtype) != (data.values.shape, y.dtype):
+        raise ValueError("each value needs one setting")
+    data.settings = settings
     data.sources = tuple(NoiseSource(*source) for source in sources)
     for module, rows in data.sources:
         if isinstance(module, Kernel):
@@ -66,6 +70,7 @@ def _model(
     index: Any = None,
     aside: Aside | None = None,
     average: Average | None = None,
+    sites: Tensor | None = None,
 ) -> ExactModel:
     """The first four arguments are in the order in which `load` takes the user's own parts."""
     if not isinstance(schema, Schema) or not isinstance(solver, solvers.Solver | None):
@@ -74,7 +79,7 @@ def _model(
         raise TypeError("what is set aside, or the average, is of another type")
     if index is not None and len(index) != len(data):
         raise ValueError("the index needs one label for each row")
-    options = {"transform": transform, "solver": solver, "levels": levels}
+    options = {"transform": transform, "solver": solver, "levels": levels, "sites": sites}
     model = ExactModel(data, kernel, mean=mean, likelihood=likelihood, **options).train(training)
     model.schema, model.search, model.index = schema, search, index
     model.set_aside(aside)

@@ -1,7 +1,7 @@
 """The model that `fit` returns: its predictions, and new data."""
 
-import math
 import os
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._utils.arrays import ArrayLike, as_tensor
 from .._utils.guards import guarded
-from .._utils.modules import independent_copy
+from .._utils.modules import independent_copy, snapshot
 from ..data.groups import as_groups
 from ..data.observations import (
     NoiseSource,
@@ -18,25 +18,27 @@ from ..data.observations import (
     as_variances,
     concatenate,
     observations_of,
+    picks_outputs,
 )
-from ..data.schema import Labels
+from ..data.schema import Labels, Schema
+from ..likelihoods import Classes
 from ..process.components import predict_components
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..saving import save
-from ..solvers.choice import as_solver
 from ..solvers.exact import exactly
 from .aside import without
 from .average import blend_parts
 from .held_out import fill_gaps, leave_one_out
 from .linear import Coefficients, LinearMean
+from .linked import LinkedPrediction, column_names
 from .summary import describe_model
 from .trainable import TrainableModel, with_noise
 from .transforms import (
     LogNormalPrediction,
-    log_of,
     log_variances_at_median,
-    picks_outputs,
+    logged,
+    modelled,
 )
 
 
@@ -50,11 +52,14 @@ class ExactModel(TrainableModel):
         mean: as for `GaussianProcess`; or "linear" for an intercept and slopes that are integrated
             out, and that `coefficients` reports.
         likelihood: an `opgp.GaussianNoise`, or GPyTorch's `MultitaskGaussianLikelihood` or
-            `GaussianLikelihood`. By default a full noise covariance is learned.
-        transform: "log" makes kernel, mean and learned noise describe log y.
+            `GaussianLikelihood`. By default a full noise covariance is learned. Or the likelihoods
+            of the outputs, as for `fit`; those are copied, and `likelihoods` has the copies.
+        transform: "log" makes kernel, mean and learned noise describe log y. A list, or a dict by
+            position, has one for each output.
         solver: None for the cheapest exact one.
         levels: under a transform, the expected values of y, shaped like y, at which known noise
             is converted to the log scale. By default they are estimated from the data.
+        sites: the means and variances from which expectation propagation starts, (n, d, 2).
 
     Attributes:
         search: for a model from `fit`, what was tried and whether it converged.
@@ -80,13 +85,21 @@ class ExactModel(TrainableModel):
     def coefficients(self) -> Coefficients:
         """The intercept and slopes of `mean="linear"`, with their standard errors.
 
-        Under a transform they are those of log y. Any other mean raises a `ValueError`.
+        Behind a transform or a link they are those of the latent process. Any other mean raises a
+        `ValueError`.
         """
         if not isinstance(self.mean, LinearMean):
             raise ValueError('Only a linear mean has coefficients; pass mean="linear" to fit.')
         given = self.process.conditioning()
         assert given is not None
-        return self.mean.coefficients(given, self.schema)
+        return self.mean.coefficients(given, self._latent_schema)
+
+    @property
+    def _latent_schema(self) -> Schema:
+        if not (self.schema.outputs and self.schema.levels):
+            return self.schema
+        names = column_names(self.likelihoods, self.schema.outputs, self.schema.levels)[1]
+        return replace(self.schema, outputs=names, keys=None, levels=None)
 
     def predict(
         self,
@@ -97,8 +110,11 @@ class ExactModel(TrainableModel):
         noise_covariance: ArrayLike | None = None,
         directions: ArrayLike | None = None,
         at: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
+        limit: ArrayLike | None = None,
     ) -> Prediction:
-        """The law of the outputs at x, in the units of y.
+        """The law of the outputs' expected values at x: levels, probabilities or rates.
 
         If `fit` left an average, it is the Gaussian law with that mixture's mean and covariance.
         For a model fresh from `fit`, results carry gradients to x alone, so they convert to NumPy
@@ -106,14 +122,17 @@ class ExactModel(TrainableModel):
 
         Args:
             x: m points, (m,) or (m, p), or batches of them, (..., m, p). It may be a table.
-            noisy: predicts new observations, by adding the learned noise.
-                By default it is set if known noise is given here. The known noise of the
-                data is never reused.
+            noisy: predicts new observations, with the learned noise or through the likelihood.
+                By default it is set if known noise or one of the last three arguments is given.
+                The known noise of the data is never reused.
             noise: known variances to add: a number, (d,), (m,) or (m, d).
             noise_covariance: a known covariance on H to add, (d, d) or (m, d, d).
                 It is refused under a transform.
             directions: vectors a, (m, d) or (m, q, d), to predict ⟨a, f(x)⟩ in place of f(x).
             at: for outputs that are functions, the positions at which to evaluate them, (q,).
+            exposure: of new counts: a number, (m,), or (m, d) if it differs between the outputs.
+            trials: of new binomial values, likewise.
+            limit: the lower limit of new censored values, likewise.
 
         Returns:
             A `Prediction` of (m, d) values; with `directions` or `at`, of (m,) or (m, q).
@@ -123,10 +142,42 @@ class ExactModel(TrainableModel):
                 match, or if `noisy` is true and the observations have different noise modules.
         """
         points, _, noise, directions = self.schema.arrays(x, None, noise, directions)
-        result = self._predict(points, noisy, noise, noise_covariance, directions, at)
+        settings = self._settings(x, exposure=exposure, trials=trials, limit=limit)
+        if noisy is None and settings:
+            noisy = True
+        result = self._predict(points, noisy, noise, noise_covariance, directions, at, settings)
         named = directions is None and at is None and self._has_names
-        result.labels = self.schema.labels(x, named=named)
-        return result
+        return self._labelled(result, self.schema.labels(x, named=named))
+
+    def _settings(self, x: Any, **given: Any) -> dict[str, Any]:
+        """Those that are not None. A table's columns are matched to the outputs by name."""
+        given = {name: value for name, value in given.items() if value is not None}
+        if given and self._likelihoods is None:
+            raise ValueError(f"No likelihood of this model takes {next(iter(given))}=.")
+        return {name: self.schema.setting(x, name, value) for name, value in given.items()}
+
+    @property
+    def _is_linked(self) -> bool:
+        return self._likelihoods is not None or isinstance(self.transform, tuple)
+
+    def _linked(self, latent: Prediction, *arguments: Any) -> LinkedPrediction:
+        logs = logged(self.transform, torch.arange(self.data.d, device="cpu")).tolist()
+        frozen = (
+            snapshot(self._likelihoods, linked=not self.detached) if self._likelihoods else None
+        )
+        return LinkedPrediction(
+            latent, frozen.each if frozen else self.likelihoods, logs, *arguments
+        )
+
+    def _labelled(self, law: Prediction, labels: Labels) -> Prediction:
+        """A column of labels is shown by its classes. Its latent outputs are their questions."""
+        law.latent.labels = labels
+        if labels.names and labels.levels:
+            shown, latent = column_names(self.likelihoods, labels.names, labels.levels)
+            law.latent.labels = Labels(latent, None, labels.rows, labels.backend)
+            labels = labels._replace(shown=shown)
+        law.labels = labels
+        return law
 
     @property
     def _has_names(self) -> bool:
@@ -134,28 +185,52 @@ class ExactModel(TrainableModel):
         return self.data.directions is None or self.schema.task is not None
 
     def _predict(
-        self, x: Any, noisy: bool | None, noise: Any, covariance: Any, directions: Any, at: Any
+        self,
+        x: Any,
+        noisy: bool | None,
+        noise: Any,
+        covariance: Any,
+        directions: Any,
+        at: Any,
+        given: dict[str, Any],
     ) -> Prediction:
-        posteriors = self.posteriors
+        posteriors, likelihoods = self.posteriors, self._likelihoods
 
         def predict(**options: Any) -> Prediction:
             return posteriors.law(lambda p: p.predict(x, directions=directions, at=at, **options))
 
-        if not self.transform:
+        if not (self.transform or likelihoods):
             return predict(noisy=noisy, noise=noise, noise_covariance=covariance)
+        kind = 'transform="log"' if self.transform else "these likelihoods"
         if covariance is not None:
-            raise ValueError('Under transform="log", pass noise= and not noise_covariance=.')
-        if directions is not None and not picks_outputs(as_tensor(directions, "directions")):
-            raise ValueError('Mixtures cannot be predicted under transform="log"; use .sample.')
+            raise ValueError(f"Under {kind}, pass noise= and not noise_covariance=.")
+        picks = None if directions is None else as_tensor(directions, "directions")
+        wide = likelihoods is not None and any(isinstance(k, Classes) for k in likelihoods.each)
+        if (picks is not None and (wide or not picks_outputs(picks))) or (
+            at is not None and self._is_linked
+        ):
+            raise ValueError(f"Mixtures cannot be predicted under {kind}; use .sample.")
+        law = predict(noisy=noisy)
+        table = law._mean[:, likelihoods.firsts] if likelihoods and wide else law._mean
+        outputs = torch.arange(table.shape[1], device=table.device).expand(table.shape)
+        outputs = outputs if picks is None else picks.argmax(-1).to(table.device).view(table.shape)
         if noise is not None:
-            law = predict()
-            shape, median = law.output_shape, law.mean.exp().flatten()
-            table = median.view(-1, math.prod(shape))
-            noise = as_tensor(noise, "noise")
-            noise = noise.reshape(-1, *shape) if noise.shape == law.mean.shape else noise
-            noise = log_variances_at_median(as_variances(noise, table > 0, shape), table)
-            noise = noise.view(law.mean.shape)
-        return LogNormalPrediction(predict(noisy=noisy, noise=noise))
+            shape, noise = table.shape[1:] if wide else law.output_shape, as_tensor(noise, "noise")
+            noise = noise.reshape(-1, *shape) if noise.shape == law._points + shape else noise
+            noise = as_variances(noise, table.isfinite(), shape).expand(table.shape)
+            if likelihoods:
+                likelihoods.require_noiseless(noise, outputs)
+            own = logged(self.transform, outputs)
+            noise = log_variances_at_median(noise, table.where(own, 0).exp()).where(own, noise)
+            noise = noise[:, likelihoods.owners] if likelihoods and wide else noise
+            law = predict(noisy=noisy, noise=noise.reshape(law.mean.shape))
+            noisy = noisy is not False
+        if not self._is_linked:
+            return LogNormalPrediction(law)
+        settings = torch.ones_like(table) if noisy else None
+        if noisy and likelihoods:
+            settings = likelihoods.settings_for(outputs, given, table)
+        return self._linked(law, outputs, settings)
 
     def components(
         self, x: ArrayLike, *, directions: ArrayLike | None = None
@@ -163,8 +238,8 @@ class ExactModel(TrainableModel):
         """The laws of the mean and of each summand of the kernel at x, given all the data.
 
         Their means add up to that of `predict(x)`. Their variances do not, as the parts are
-        correlated given the data. Under transform="log" they are the components of log y, and add
-        up to `predict(x).log`.
+        correlated given the data. Behind a transform or a link they are components of the latent
+        process, and add up to `predict(x).latent`.
 
         Args:
             x: m points, (m,) or (m, p), or batches of them, (..., m, p). It may be a table.
@@ -191,7 +266,9 @@ class ExactModel(TrainableModel):
         each = [predict_components(given, points, directions) for given in solved]
         parts = blend_parts(posteriors.weights, each)
         for part in parts.values():
-            part.labels = self.schema.labels(x, named=directions is None and self._has_names)
+            part.labels = self._latent_schema.labels(
+                x, named=directions is None and self._has_names
+            )
         return parts
 
     def fill(self) -> Prediction:
@@ -207,13 +284,24 @@ class ExactModel(TrainableModel):
             ValueError: if the data have directions, or are a long table.
         """
         known = self.data if self.aside is None else without(self.data, self.aside.outliers)
-        known = log_of(known, self.levels) if self.transform else known
+        given, known = known.values, modelled(known, self.transform, self._likelihoods, self.levels)
+        if (
+            self._likelihoods and known.sites is not None
+        ):  # those values are predicted as if they were gaps
+            other = (known.sites[..., 2] > 0) | ~known.observed
+            noise = (
+                torch.zeros_like(given)
+                if self.data.noise is None
+                else self.data.noise.expand(given.shape)
+            )
+            y = known.y.masked_fill(other.view(known.y.shape), torch.nan)
+            known = known.replace(y=y, noise=noise[:, self._likelihoods.owners])
 
         def fill(process: GaussianProcess) -> Prediction:
             assert process.data is not None
             return fill_gaps(process, process.problem(known.replace(sources=process.data.sources)))
 
-        return self._of_table(self.posteriors.law(fill))
+        return self._of_table(self.posteriors.law(fill), given)
 
     @torch.no_grad()
     def loo(self, by: Literal["point", "entry"] | ArrayLike = "point") -> Prediction:
@@ -253,11 +341,17 @@ class ExactModel(TrainableModel):
             prediction = self.aside.restore(prediction, plain)
         return self._of_table(prediction)
 
-    def _of_table(self, prediction: Prediction) -> Prediction:
-        result = LogNormalPrediction(prediction) if self.transform else prediction
-        names = None if self.schema.task else self.schema.outputs
-        result.labels = Labels(names, self.schema.keys, self.index, self.schema.backend)
-        return result
+    def _of_table(self, law: Prediction, known: Tensor | None = None) -> Prediction:
+        data, schema = self.data, self.schema
+        if self._is_linked:
+            settings = torch.ones_like(data.values) if data.settings is None else data.settings
+            law = self._linked(law, data.outputs, settings, known)
+        elif self.transform:
+            law = LogNormalPrediction(law)
+        names = None if schema.task else schema.outputs
+        return self._labelled(
+            law, Labels(names, schema.keys, self.index, schema.backend, schema.levels)
+        )
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the data and the hyperparameters to one file, for `opgp.load`.
@@ -278,6 +372,9 @@ class ExactModel(TrainableModel):
         *,
         noise: ArrayLike | None = None,
         directions: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
+        limit: ArrayLike | None = None,
     ) -> "ExactModel":
         """A new model with these observations too, and a copy of the same hyperparameters.
 
@@ -290,6 +387,9 @@ class ExactModel(TrainableModel):
             y: their values, (k, d) or (k,), with NaN for gaps.
             noise: their known variances. They are needed if the model's data came with some.
             directions: as for `Observations`.
+            exposure: of new counts, as for `predict`.
+            trials: of new binomial values.
+            limit: the lower limit of new censored values.
 
         Returns:
             The new model. This one stays as it is.
@@ -299,6 +399,7 @@ class ExactModel(TrainableModel):
             MemoryError: if the larger model could not be solved in memory.
         """
         model = independent_copy(self)
+        settings = self._settings(x, exposure=exposure, trials=trials, limit=limit)
         rows = self.schema.labels(y if self.schema.inputs is None else x).rows
         if not isinstance(x, Observations):
             table = x
@@ -315,6 +416,8 @@ class ExactModel(TrainableModel):
         new = observations_of(x, y, self.kernel, noise=noise, directions=directions)
         if new.dtype.is_complex and not self.complex:
             raise ValueError("The new y is complex, but the model is real.")
+        if self._likelihoods:
+            new = self._likelihoods.checked(new, self.schema.outputs, settings)
         if isinstance(x, Observations):
             copies = dict(zip(self.noise_modules, model.noise_modules, strict=True))
             copies.update(zip(self._originals, model.noise_modules, strict=False))
@@ -330,9 +433,10 @@ class ExactModel(TrainableModel):
             [model.data, new.replace(sources=sources)], ragged=self.prior.kernel.ragged
         ).convert(lambda t: t.to(like))
         model.noise_modules = nn.ModuleList(source.module for source in data.sources)
-        as_solver(self.solver).cost(model.prior.problem(with_noise(data, model.learned_noise)))
+        first = modelled(data, self.transform, self._likelihoods)
+        self._inference.cost(model.prior.problem(with_noise(first, model.learned_noise)))
         same = self.levels is not None and self.levels.shape[1:] == data.y.shape[1:]
-        model._set_data(data, self.levels if same else None)
+        model._set_data(data, self.levels if same else None, self.sites)
         if same or model.levels is None:
             model.process.continue_from(self.process)
         model._set_average(self.average)

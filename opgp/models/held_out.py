@@ -14,8 +14,10 @@ from ..linalg.inverse import Inverse
 from ..linalg.matrices import diagonal, generalised_inverse, identity, mm, slices
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
+from ..solvers import Automatic
 from ..solvers.exact import Exact
 from ..solvers.problem import Problem
+from ..solvers.sites import likelihoods_of
 
 BLOCK_JITTER = 1e-8
 """For a singular C. Inverting a block of C⁻¹ loses ε/jitter, and the jitter itself is an error."""
@@ -32,6 +34,33 @@ def leave_one_out(given: Exact, by: str | Tensor) -> Prediction:
         raise ValueError(
             f'by must be "point", "entry" or a label for each row, such as a column, not {by!r}.'
         )
+    if given.problem.data.sites is not None:
+        return _without_sites(given, by)
+    return _held_out(given, by)
+
+
+def _without_sites(given: Exact, by: str | Tensor) -> Prediction:
+    """The latent values behind the sites, in place of those."""
+    data, likelihoods = given.problem.data, likelihoods_of(given.problem.data)
+    assert data.sites is not None and data.noise is not None
+    extra = data.sites[..., 2]
+    if likelihoods.d > len(likelihoods.each):  # each row needs the questions that it was not asked
+        if isinstance(by, str) and by == "entry":
+            raise ValueError('With three or more classes, loo takes by="point" or groups.')
+        unasked = data.observed[:, likelihoods.firsts][:, likelihoods.owners] & ~data.observed
+        vague = unasked * torch.finfo(extra.dtype).eps ** -0.5
+        data, extra = data.map(lambda tensor: tensor), extra + vague
+        data.y, data.noise = data.y.masked_fill(unasked, 0), vague.where(unasked, data.noise)
+        given = Automatic().condition(replace(given.problem, data=data))
+    law = _held_out(given, by)
+
+    def covariance(extent: Extent) -> Tensor:
+        return law._covariance(extent) - (extra if extent == "variance" else extra.diag_embed())
+
+    return Prediction(law._mean, covariance, law._draw, shape=law._shape)
+
+
+def _held_out(given: Exact, by: str | Tensor) -> Prediction:
     data, system = given.problem.data, given.inverse.system
     layout, values = data.layout, with_precision(data.values, given.problem.dtype)
     inverse = given.inverse

@@ -27,7 +27,6 @@ from ..operators import BlockOperator, noise_blocks
 from ..solvers import Automatic
 from ..solvers.problem import Problem
 from .moments import FEWER_OUTPUTS, Moments
-from .transforms import picks_outputs
 
 
 @guarded
@@ -92,7 +91,7 @@ def noise_for(kernel: nn.Module, data: Observations, is_complex: bool) -> Coupli
     It is diagonal if each row holds one output, as nothing then shows their correlation.
     """
     d, single = data.d, data.values.shape[1] == 1
-    alone = single and data.directions is not None and picks_outputs(data.directions)
+    alone = single and data.directions is not None and data.unmixed
     named = (
         part.noise()
         for part in kernel.modules()

@@ -12,6 +12,7 @@ from .._utils.arrays import correlation
 from ..kernels import Bump, Coupling, Covariance, OwnKernels, Triangular, VaryingNoise
 from ..kernels.couplings import Fixed, Lifted
 from ..kernels.own import Loadings, TriangularNoise
+from ..likelihoods.outputs import Likelihoods
 from .linear import LinearMean
 
 _LISTED = 10  # outliers
@@ -125,20 +126,36 @@ def describe_variation(model: Any) -> Iterator[str]:
             yield from numbers("highest", deviations.amax(0))
 
 
+def describe_likelihoods(model: Any) -> Iterator[str]:
+    for name, one in zip(
+        model.schema.outputs or range(model.data.d), model.likelihoods, strict=False
+    ):
+        raws = {key.removeprefix("raw_"): raw for key, raw in one.named_parameters(recurse=False)}
+        yield from listing(str(name), [type(one).__name__, *filter(None, [one.extra_repr()])])
+        for key, raw in raws.items():
+            yield from indented(numbers(key, getattr(one, key, raw)))
+
+
 def describe_model(model: Any) -> Iterator[str]:
     """Of an `ExactModel`."""
-    scale = ", modelled on the log scale" if model.transform else ""
+    scale = ", modelled on the log scale" if model.transform == "log" else ""
     yield f"ExactModel of {model.data!r}{scale}"
     for label, names in ("inputs", model.schema.inputs), ("outputs", model.schema.outputs):
         if names:
             yield from listing(label, names)
+    if isinstance(model.transform, tuple):
+        yield from listing("transforms", (one or "none" for one in model.transform))
     if model.aside is not None:
         yield from describe_aside(model)
     if (count := len(model.posteriors.processes)) > 1:
         yield f"Predictions average over {count} models. This is the best single one:"
     yield from describe(model.kernel)
     yield from describe_mean(model)
-    if (noise := model.learned_noise) is not None:
+    if isinstance(noise := model.learned_noise, Likelihoods):
+        yield "Likelihoods"
+        yield from indented(describe_likelihoods(model))
+        noise = noise.covariance
+    if noise is not None:
         yield "Learned noise"
         matrix = noise(torch.float64)
         yield from indented(

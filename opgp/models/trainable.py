@@ -20,9 +20,14 @@ from ..data.observations import (
 from ..data.schema import Schema
 from ..kernels import as_operator_kernel
 from ..kernels.means import MeanLike, as_mean
+from ..likelihoods import Gaussian
+from ..likelihoods import Likelihood as OutputLikelihood
+from ..likelihoods.outputs import Likelihoods, by_output
 from ..linalg.matrices import mm
 from ..process.process import GaussianProcess
 from ..solvers import Report, Solver
+from ..solvers.choice import as_solver
+from ..solvers.sites import for_data
 from .aside import Aside, without
 from .average import Average, Averaged, Posteriors, is_tracked
 from .likelihood import (
@@ -37,9 +42,12 @@ from .likelihood import (
 from .linear import named_mean
 from .transforms import (
     MAX_ROUNDS,
+    as_transform,
     fitted_levels,
     have_settled,
+    log_jacobian,
     log_of,
+    modelled,
 )
 
 
@@ -56,17 +64,17 @@ class TrainableModel(gpytorch.models.ExactGP):
         kernel: Kernel,
         *,
         mean: MeanLike | Literal["linear"] = None,
-        likelihood: Likelihood | None = None,
-        transform: Literal["log"] | None = None,
+        likelihood: Any = None,
+        transform: Any = None,
         solver: Solver | None = None,
         levels: ArrayLike | None = None,
+        sites: Tensor | None = None,
     ) -> None:
         if not isinstance(data, Observations):
             raise TypeError(f"data must be an opgp.Observations(x, y), not {type(data).__name__}.")
         if not len(data):
             raise ValueError("Nothing is observed: x and y have no rows.")
-        if transform not in (None, "log"):
-            raise ValueError(f'transform must be None or "log", not {transform!r}.')
+        transform = as_transform(transform, None, data.d)
         if type(self).forward is not TrainableModel.forward:
             raise TypeError(
                 "predict would not see an overridden forward. Put a network in front of the "
@@ -74,8 +82,12 @@ class TrainableModel(gpytorch.models.ExactGP):
             )
         as_operator_kernel(kernel)
         data = data.following(kernel)
+        if not isinstance(likelihood, Likelihood | None):
+            wanted = by_output(likelihood, "likelihood", None, data.d)
+            likelihoods, data = Likelihoods.of(wanted, data, None, noisy=True)
+            likelihood = likelihoods and GaussianNoise(likelihoods)
         if isinstance(mean, str):
-            mean = named_mean(mean, log_of(data) if transform else data, kernel)
+            mean = named_mean(mean, modelled(data, transform, _likelihoods(likelihood)), kernel)
         prior = GaussianProcess(kernel, mean=mean)
         problem = prior.problem(data)
         is_complex = data.dtype.is_complex or prior.kernel.output_space(problem.x).complex
@@ -83,7 +95,7 @@ class TrainableModel(gpytorch.models.ExactGP):
             raise ValueError('transform="log" needs real y and a real kernel.')
         if likelihood is None:
             likelihood = default_noise(
-                prior.kernel, log_of(data) if transform else data, problem.dtype, is_complex
+                prior.kernel, log_of(data, transform), problem.dtype, is_complex
             )
         check_likelihood(likelihood, data, is_complex)
         super().__init__(data.x, data.y, likelihood)
@@ -97,10 +109,13 @@ class TrainableModel(gpytorch.models.ExactGP):
         self.detached = False
         self.aside: Aside | None = None
         self._averaged: Averaged | None = None
-        self._set_data(data, None if levels is None else _as_levels(levels, data))
+        self._set_data(data, None if levels is None else _as_levels(levels, data), sites)
 
-    def _set_data(self, data: Observations, levels: Tensor | None = None) -> None:
-        """`levels` may cover only the first rows. Those of the others are estimated."""
+    def _set_data(
+        self, data: Observations, levels: Tensor | None = None, sites: Tensor | None = None
+    ) -> None:
+        """`levels` and `sites` may cover only the first rows. Those of the others are estimated."""
+        self.sites = sites
         self.data, self.train_inputs, self.train_targets = data, (data.x,), data.y
         self.index: Any = None  # pandas' labels of the rows, until the data change
         self.aside = self.aside and self.aside.fitted_to(data)
@@ -111,17 +126,36 @@ class TrainableModel(gpytorch.models.ExactGP):
         current = torch.cat([given, data.y.detach()[len(given) :]])
         self._set_levels(current)
         for _ in range(MAX_ROUNDS if len(given) < len(data) else 0):
-            found = torch.cat([given, fitted_levels(self.process, data)[len(given) :]])
+            found = torch.cat(
+                [given, fitted_levels(self.process, data, self.transform)[len(given) :]]
+            )
             self._set_levels(found)
             if have_settled(found, current):
                 break
             current = found
 
     def _set_levels(self, levels: Tensor | None) -> None:
-        kept = self.data if self.aside is None else without(self.data, self.aside.mask)
-        self.levels, self._modelled = levels, log_of(kept, levels) if self.transform else kept
+        self.levels = levels
+        self._modelled = modelled(self._kept, self.transform, self._likelihoods, levels, self.sites)
         self._posteriors: tuple[Solver | None, Posteriors] | None = None
         self._processes: tuple[tuple, GaussianProcess, GaussianProcess] | None = None
+
+    @property
+    def _kept(self) -> Observations:
+        return self.data if self.aside is None else without(self.data, self.aside.mask)
+
+    @property
+    def _likelihoods(self) -> Likelihoods | None:
+        return _likelihoods(self.likelihood)
+
+    @property
+    def likelihoods(self) -> tuple[OutputLikelihood, ...]:
+        """That of each output, as objects of `opgp.likelihoods` with their learned parameters."""
+        return tuple(self._likelihoods.each if self._likelihoods else self.data.d * [Gaussian()])
+
+    @property
+    def _inference(self) -> Solver:
+        return for_data(as_solver(self.solver), self._modelled)
 
     def mark_fitted(
         self, search: Any, originals: list[nn.Module], average: Average | None = None
@@ -174,9 +208,12 @@ class TrainableModel(gpytorch.models.ExactGP):
         if (average := self.average) is None:
             return Posteriors([1.0], [self.process.detach() if self.detached else self.process])
         if is_tracked(self._modelled):  # each prediction needs a graph of its own
-            return average.given(self._modelled, self.complex, self.solver)
+            return average.given(self._modelled, self.complex, self._inference)
         if self._posteriors is None or self._posteriors[0] is not self.solver:
-            self._posteriors = self.solver, average.given(self._modelled, self.complex, self.solver)
+            self._posteriors = (
+                self.solver,
+                average.given(self._modelled, self.complex, self._inference),
+            )
         return self._posteriors[1]
 
     @property
@@ -197,7 +234,7 @@ class TrainableModel(gpytorch.models.ExactGP):
         if self._processes is None or self._processes[0] != parts:
             prior = GaussianProcess(self.kernel, mean=self.mean, complex=self.complex)
             data = with_noise(self._modelled, self.learned_noise)
-            self._processes = parts, prior, prior.given(data, solver=self.solver)
+            self._processes = parts, prior, prior.given(data, solver=self._inference)
         return self._processes[1:]
 
     @property
@@ -228,7 +265,10 @@ class TrainableModel(gpytorch.models.ExactGP):
 
     def _density(self, data: Observations, y: ArrayLike | None = None) -> Tensor:
         """The log density of `data`, which is on the modelled scale, or of y in its place."""
+        given = self._kept
         if y is not None and y is not self.data.y:
+            if data.sites is not None:
+                raise ValueError("y must be the model's own train_targets; use set_train_data.")
             y = as_tensor(y, "y").to(data.y.device)
             if self.complex and not y.is_complex() and y.numel() == 2 * data.y.numel():
                 y = torch.view_as_complex(y.reshape(*data.y.shape, 2))
@@ -241,9 +281,12 @@ class TrainableModel(gpytorch.models.ExactGP):
                 y = y.masked_fill(self.aside.mask.view(y.shape), torch.nan)
             if not torch.equal(y.isfinite(), data.y.isfinite()):
                 raise ValueError("y has other gaps than the model's data; use set_train_data.")
-            data = data.replace(y=log_of(self.data.replace(y=y)).y if self.transform else y)
-        density = self.prior.log_prob(data, solver=self.solver)
-        return density - data.y.nansum() if self.transform else density
+            given = given.replace(y=y)
+            data = data.replace(y=log_of(given, self.transform).y)
+        density = self.prior.log_prob(data, solver=self._inference)
+        if self.transform:
+            return density + log_jacobian(given, self.transform, self._likelihoods)
+        return density
 
     # What GPyTorch calls
 
@@ -301,6 +344,9 @@ class TrainableModel(gpytorch.models.ExactGP):
         )
         if strict and (data.x.shape, data.y.shape) != (old.x.shape, old.y.shape):
             raise ValueError("The new data have another shape; pass strict=False to allow that.")
+        if self._likelihoods:
+            same = old.settings if len(data) == len(old) else None
+            data = self._likelihoods.checked(data, self.schema.outputs, {}, same)
         data.sources, self.aside, self._averaged = old.sources, None, None
         self._set_data(data)
 
@@ -318,9 +364,11 @@ class TrainableModel(gpytorch.models.ExactGP):
     def _apply(self, fn: Any) -> Self:
         data, index = self.data.convert(fn), self.index  # it may refuse
         if average := self.average:
-            average = average.converted(fn, self._modelled, self.complex, self.solver)
+            average = average.converted(fn, self._modelled, self.complex, self._inference)
         super()._apply(fn)
-        self._set_data(data, None if self.levels is None else fn(self.levels))
+        self._set_data(
+            data, *(None if part is None else fn(part) for part in (self.levels, self.sites))
+        )
         self.index = index
         self._set_average(average)
         return self
@@ -338,6 +386,11 @@ class TrainableModel(gpytorch.models.ExactGP):
         result = memo[id(self)] = type(self).__new__(type(self))
         result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return result
+
+
+def _likelihoods(likelihood: Likelihood | None) -> Likelihoods | None:
+    noise = getattr(likelihood, "covariance", None)
+    return noise if isinstance(noise, Likelihoods) else None
 
 
 def with_noise(data: Observations, noise: nn.Module | None) -> Observations:

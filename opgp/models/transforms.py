@@ -1,15 +1,23 @@
 """Modelling the logarithm of positive outputs."""
 
+from collections.abc import Sequence
+from typing import Any, Literal
+
 import torch
 from torch import Tensor
 
 from .._utils.arrays import first_index
 from .._utils.guards import guarded
 from ..data.observations import Observations
+from ..likelihoods import Censored
+from ..likelihoods.outputs import Likelihoods, by_output
 from ..linalg.factorization import Extent, outer
 from ..linalg.matrices import diagonal
 from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
+
+Transform = Literal["log"] | tuple[Literal["log"] | None, ...] | None
+"""For all outputs, or for each."""
 
 MAX_ROUNDS = 8
 """Of converting known noise at the fitted levels, and fitting those again."""
@@ -27,7 +35,7 @@ def log_variances_at_median(variances: Tensor, medians: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def fitted_levels(process: GaussianProcess, data: Observations) -> Tensor:
+def fitted_levels(process: GaussianProcess, data: Observations, transform: Transform) -> Tensor:
     """The expected value of each y under `process`, which is of log y, with its known noise.
 
     Known noise must be converted there. At the observed y, high values would get the most weight.
@@ -39,37 +47,91 @@ def fitted_levels(process: GaussianProcess, data: Observations) -> Tensor:
         variances = variances + data.noise
     if data.noise_covariance is not None:
         variances = variances + diagonal(data.noise_covariance)
-    return (medians * (log_variances_at_median(variances, medians) / 2).exp()).view(data.y.shape)
+    levels = medians * (log_variances_at_median(variances, medians) / 2).exp()
+    return levels.where(logged(transform, data.outputs), 1).view(data.y.shape)
 
 
 def have_settled(levels: Tensor, earlier: Tensor) -> bool:
     return bool((levels / earlier).log().square().nanmean() < 0.01**2)
 
 
-def picks_outputs(directions: Tensor) -> bool:
-    """Whether each is a unit vector, as in long format."""
-    return bool((((directions == 1).sum(-1) == 1) & (directions.count_nonzero(-1) == 1)).all())
+def as_transform(value: Any, names: Sequence[str] | None, d: int) -> Transform:
+    each = by_output(value, "transform", names, d)
+    for one in each:
+        if one is not None and not (isinstance(one, str) and one == "log"):
+            raise ValueError(
+                f'transform must be None or "log", or a list or dict of those, not {one!r}.'
+            )
+    return each[0] if len(set(each)) == 1 else tuple(each)
 
 
-def log_of(data: Observations, levels: Tensor | None = None) -> Observations:
-    """The observations of log y. Known noise is converted at `levels`, by default y itself."""
-    if data.dtype.is_complex or not (data.directions is None or picks_outputs(data.directions)):
+def logged(transform: Transform, outputs: Tensor) -> Tensor:
+    """Which of the values of these outputs are modelled by their logarithms."""
+    if not isinstance(transform, tuple):
+        return torch.full_like(outputs, bool(transform), dtype=torch.bool)
+    return torch.tensor(list(map(bool, transform)), device=outputs.device)[outputs]
+
+
+def log_of(data: Observations, transform: Transform, levels: Tensor | None = None) -> Observations:
+    """The observations of log y, for the outputs that have the transform. Known noise is converted
+    at `levels`, by default y itself."""
+    if not transform:
+        return data
+    if data.dtype.is_complex or not data.unmixed:
         raise ValueError('transform="log" needs real y, and no directions that mix outputs.')
     if data.directions is not None and data.noise_covariance is not None:
         raise ValueError('With directions, transform="log" takes noise=, not noise_covariance=.')
-    if (bad := data.y <= 0).any():
+    own = logged(transform, data.outputs)
+    if (bad := ((data.values <= 0) & own).view(data.y.shape)).any():
         raise ValueError(
             f'transform="log" needs positive y, but y{first_index(bad)} is '
             f"{data.y[bad][0].item()}. Shift that output, mark the value as NaN, or drop the "
             "transform."
         )
-    values = (data.values if levels is None else levels.view(data.values.shape)).nan_to_num(1.0)
-    changes = {"y": data.y.log()}
+    values = (
+        (data.values if levels is None else levels.view(own.shape)).nan_to_num(1.0).where(own, 1)
+    )
+    changes = {"y": data.values.where(own, 1).log().where(own, data.values).view(data.y.shape)}
     if data.noise is not None:
-        changes["noise"] = log_variances(data.noise, values)
+        changes["noise"] = log_variances(data.noise, values).where(own, data.noise)
     if data.noise_covariance is not None:  # to first order, which keeps it positive
         changes["noise_covariance"] = data.noise_covariance / values[:, :, None] / values[:, None]
     return data.replace(**changes)
+
+
+def modelled(
+    data: Observations,
+    transform: Transform,
+    likelihoods: Likelihoods | None,
+    levels: Tensor | None = None,
+    sites: Tensor | None = None,
+) -> Observations:
+    """What the process is conditioned on: logarithms, and sites in place of other likelihoods."""
+    if likelihoods is None:
+        return log_of(data, transform, levels)
+    if transform and data.has_known_noise:
+        raise ValueError("Known noise goes with a transform or with other likelihoods, not both.")
+    for j, one in enumerate(likelihoods.each):
+        if one.link != "identity" and (transform[j] if isinstance(transform, tuple) else transform):
+            raise ValueError(
+                f"Output {j} has a {type(one).__name__} likelihood, so it takes no transform. Name "
+                'the outputs that do, as in transform={"weight": "log"}.'
+            )
+    return likelihoods.working(log_of(likelihoods.read(data), transform), sites)
+
+
+def log_jacobian(
+    data: Observations, transform: Transform, likelihoods: Likelihoods | None
+) -> Tensor:
+    """From the log density of logarithms to that of y. A censored value's probability stays."""
+    own = logged(transform, data.outputs)
+    if likelihoods is not None:
+        data, kinds = (
+            likelihoods.read(data),
+            [isinstance(one, Censored) for one in likelihoods.each],
+        )
+        own = own & ~(own.new_tensor(kinds)[data.outputs] & (data.settings != 0))
+    return -data.values.where(own, 1).log().nansum()
 
 
 @guarded
@@ -94,6 +156,10 @@ class LogNormalPrediction(Prediction):
     def __init__(self, log: Prediction) -> None:
         super().__init__(log._mean, log._covariance, log._draw, shape=log._shape, batch=log._points)
         self.log = log
+
+    @property
+    def latent(self) -> Prediction:
+        return self.log
 
     @property
     def _expected(self) -> Tensor:

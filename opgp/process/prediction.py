@@ -93,6 +93,11 @@ class Prediction:
         return self._shape
 
     @property
+    def latent(self) -> "Prediction":
+        """The Gaussian law behind a link or a transform. Without one, it is this law itself."""
+        return self
+
+    @property
     def mean(self) -> Tensor:
         """The mean of each value, (m, d)."""
         return self._shaped(self._mean).clone()
@@ -194,17 +199,21 @@ class Prediction:
             >>> law.log_density([[1.0], [None]]).detach().numpy().round(3).tolist()
             [[-1.419], [nan]]
         """
-        y, shape = as_tensor(self.labels.values(y), "y"), self._points + self._shape
+        y = self._as_values(y, self._points + self._shape)
+        values = with_precision(y.to(self._mean.device), self._mean.dtype).reshape(self._mean.shape)
+        gaps = values.isnan()  # they are filled first, or their gradients would be NaN
+        densities = self._log_density(values.masked_fill(gaps, 1))
+        return densities.masked_fill(gaps, torch.nan).reshape(y.shape)
+
+    def _as_values(self, y: ArrayLike, shape: tuple[int, ...]) -> Tensor:
+        y = as_tensor(self.labels.values(y), "y")
         if list(y.squeeze().shape) != [size for size in shape if size != 1]:
             raise ValueError(f"y has shape {tuple(y.shape)}, but the prediction has {shape}.")
         if y.is_complex() and not self._mean.is_complex():
             raise ValueError("y is complex, but the prediction is real.")
         if y.isinf().any():
             raise ValueError(f"y{first_index(y.isinf())} is infinite; use NaN to leave it out.")
-        values = with_precision(y.to(self._mean.device), self._mean.dtype).reshape(self._mean.shape)
-        gaps = values.isnan()  # they are filled first, or their gradients would be NaN
-        densities = self._log_density(values.masked_fill(gaps, 1))
-        return densities.masked_fill(gaps, torch.nan).reshape(y.shape)
+        return y
 
     def _log_density(self, values: Tensor) -> Tensor:
         """Of values (m, d) without gaps."""
@@ -239,7 +248,7 @@ class Prediction:
     @property
     def names(self) -> tuple[str, ...] | None:
         """The names of the outputs if the model was fitted to a table, and else None."""
-        return self.labels.names
+        return self.labels.shown or self.labels.names
 
     def to_frame(self, statistic: str = "mean", *, level: float = 0.95) -> Any:
         """One statistic as a table.

@@ -91,7 +91,7 @@ class Extended(Conditioning):
 def extendable(given: Conditioning) -> Exact | None:
     """The factorization in `given` that more rows may reuse, if it is worth it."""
     base = given.base if isinstance(given, Extended) else given
-    if not isinstance(base, Exact) or base.report.flops < _CHEAP or base.folded is not None:
+    if type(base) is not Exact or base.report.flops < _CHEAP or base.folded is not None:
         return None
     system = base.inverse.system
     plain = not (base.problem.noise_kernels or system.is_markov or system.is_isotropic)

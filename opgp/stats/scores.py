@@ -23,6 +23,7 @@ from ..kernels.algebra import require_scalar
 from ..kernels.scalar import distances, scalar_gram
 from ..linalg.matrices import diagonal, mm, semidefinite_root, slices, white_noise
 from ..linalg.terms import common_dtype
+from ..models.linked import LinkedPrediction
 from ..models.transforms import LogNormalPrediction
 from ..process.prediction import Prediction
 
@@ -139,6 +140,15 @@ def _pairwise(members: Tensor) -> Tensor:
     return pairs
 
 
+def _gaussian(law: Prediction) -> Prediction:
+    if isinstance(law, LinkedPrediction):
+        raise TypeError(
+            "This prediction is neither normal nor log-normal. Score its draws, as "
+            "prediction.sample(1000).movedim(0, -2), or use its log_density."
+        )
+    return law.latent
+
+
 def _outcome_of(law: Prediction, outcome: ArrayLike) -> Tensor:
     values = as_tensor(outcome, "outcome").to(law.mean.device)
     if values.shape != law.mean.shape:
@@ -158,7 +168,7 @@ def _vectors(
         if members.ndim < 2 or values.ndim < 1:
             raise ValueError("ensemble must have shape (..., members, d), and outcome (..., d).")
         return members, values
-    law = ensemble.log if isinstance(ensemble, LogNormalPrediction) else ensemble
+    law = _gaussian(ensemble)
     shape = len(law.mean), law.mean.shape[1:].numel()
     mean, covariance = law.mean.reshape(shape), law.point_covariance.reshape(*shape, shape[1])
     if mean.isnan().any():
@@ -172,7 +182,7 @@ def _vectors(
 
 def _exact_crps(law: Prediction, y: Tensor) -> Tensor:
     is_log = isinstance(law, LogNormalPrediction)
-    gaussian = law.log if isinstance(law, LogNormalPrediction) else law
+    gaussian = _gaussian(law)
     tiny = torch.finfo(y.dtype).tiny ** 0.25
     sd = gaussian.variance.clamp_min(tiny).sqrt()
     missing, y = y.isnan(), y.nan_to_num(1.0)

@@ -126,6 +126,19 @@ class Free(Block):
         return np.full(len(pull), 1 + freedom)
 
 
+class Level(Free):
+    """A constant mean. Behind a link it has Student's t about its start as its prior, or labels
+    that are all alike would drive it off for ever."""
+
+    def __init__(self, raw: Tensor, unit: Tensor, linked: Array) -> None:
+        super().__init__(raw, unit)
+        self.start, self.linked = host(raw).ravel(), linked
+
+    def penalty(self) -> Penalty:
+        value, slope, curvature = _student((self.value - self.start) * self.linked, 2.0)
+        return Penalty(value, slope * self.unit, curvature * self.linked * self.unit**2)
+
+
 class Standard(Free):
     """A parameter of size 1, with Student's t about zero as its prior."""
 

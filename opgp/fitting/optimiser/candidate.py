@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..._utils.modules import independent_copy
 from ...kernels import Bump, Covariance
 from ...kernels.own import Loadings
+from ...likelihoods.outputs import Likelihoods
 from ...linalg.matrices import sum_rows
 from ...models.average import Parts
 from ...models.held_out import leave_one_out
@@ -22,12 +23,14 @@ from ...process.process import GaussianProcess
 from ...solvers import Solver
 from ...solvers.exact import exactly
 from ...solvers.problem import Problem
+from ...solvers.sites import Propagation, Sites
 from .blocks import (
     Array,
     Block,
     Correlated,
     Free,
     LearnedCovariance,
+    Level,
     Positive,
     Standard,
     Variances,
@@ -87,6 +90,11 @@ class Candidate:
             seen = sum_rows(seen.float(), data.layout.points, len(data.layout.distinct)) > 0
         return host((seen & (seen.sum(1, keepdim=True) > 1)).sum(0))
 
+    @property
+    def sites(self) -> Sites | None:
+        """Those of its last density, if some outputs are not Gaussian."""
+        return self.solver.last if isinstance(self.solver, Propagation) else None
+
     def block_of(self, raw: Tensor) -> Any:
         return next(block for block in self.blocks if block.raw is raw)
 
@@ -139,6 +147,9 @@ class Candidate:
             return LearnedCovariance.of(module, is_noise, expected)
         mean, constraint = self.parts.mean, getattr(module, f"{name}_constraint", None)
         if raw is mean.raw_constant:
+            if isinstance(noise := self.parts.noise, Likelihoods) and raw.ndim > 1:
+                linked = [noise.each[j].link != "identity" for j in noise.owners]
+                return Level(raw, self.variances.sqrt()[:, None], np.array(linked))
             return Free(raw, self.variances.sqrt()[:, None] if raw.ndim > 1 else self._deviation)
         softplus = isinstance(constraint, GreaterThan) and isinstance(
             constraint._transform, nn.Softplus

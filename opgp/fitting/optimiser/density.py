@@ -6,15 +6,18 @@ products with C and solves, so every solver gives it, and it is never indefinite
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...likelihoods.outputs import Likelihoods
 from ...linalg.inverse import Inverse
 from ...linalg.system import System
 from ...solvers import Automatic
-from .blocks import Array, host
+from ...solvers.sites import Propagation
+from .blocks import Array, Block, host
 from .candidate import Candidate
 from .subsets import DENSE_FLOPS, affordable_rows
 
@@ -96,6 +99,8 @@ class Density:
         """
         guess, count = not all(block.whole for block in self.blocks), places[-1].stop
         problem, solver = self.candidate.problem, self.candidate.solver
+        if isinstance(solver, Propagation) and solver.last:
+            problem, solver = replace(problem, data=solver.last.as_data()), solver.inner
         solver = solver if isinstance(solver, Automatic) else Automatic()
         cheap = self.candidate.solver.exact and self.candidate.cost <= DENSE_FLOPS
         rows = None if cheap else affordable_rows(problem, self.candidate.solver, _FLOPS)
@@ -121,7 +126,33 @@ class Density:
             columns.append(moved.matmul(solution) - 2**0.5 * problem.residual(moved))
         changes = (torch.cat(columns, -1) - columns[-1]) / step
         matrix = information_of(changes, inverse, residual.is_complex())[:count, :count]
-        return weight * matrix, weight * self._guesses(pulls)
+        return weight * matrix + self._of_likelihoods(places, move), weight * self._guesses(pulls)
+
+    @cached_property
+    def _likelihood_blocks(self) -> list[Block]:
+        noise = self.candidate.parts.noise
+        own = set(map(id, noise.each.parameters() if isinstance(noise, Likelihoods) else ()))
+        return [block for block in self.blocks if id(block.raw) in own]
+
+    @torch.no_grad()
+    def _of_likelihoods(self, places: list[slice], move: Callable[[Array], None]) -> Array:
+        """The information in their parameters, from the scatter of each value's slopes."""
+        count, sites, step = places[-1].stop, self.candidate.sites, 1e-4
+        if sites is None or not self._likelihood_blocks:
+            return 0.0
+        pairs = zip(self.blocks, places, strict=True)
+        own = [
+            np.arange(count)[place] for block, place in pairs if block in self._likelihood_blocks
+        ]
+        matrix, logs = np.zeros((count, count)), []
+        for change in step * np.eye(count + 1, count)[[*np.concatenate(own), count]]:
+            move(change)
+            for block in self._likelihood_blocks:
+                block.write()
+            logs.append(host(sites.each(anew=True)))
+        slopes = (np.array(logs[:-1]) - logs[-1]) / step
+        matrix[np.ix_(*2 * [np.concatenate(own)])] = slopes @ slopes.T
+        return matrix
 
     def _guesses(self, pulls: list[Array]) -> Array:
         """From the gradients of α* C α in the blocks that are not `whole`."""

@@ -20,6 +20,7 @@ from ...linalg.terms import SeparableTerm
 from ...solvers import Automatic
 from ...solvers.base import gaussian_density
 from ...solvers.problem import Problem
+from ...solvers.sites import Propagation
 from .blocks import Array, Free, LearnedCovariance, Positive, host
 from .candidate import Candidate
 from .density import Density, freedom_of, information_of
@@ -34,7 +35,7 @@ class _NoFormula(Exception):
 def density_of(candidate: Candidate) -> Density:
     """A `Formula` if the model has one."""
     try:
-        return Formula(candidate)
+        return (SiteFormula if isinstance(candidate.solver, Propagation) else Formula)(candidate)
     except _NoFormula:
         return Density(candidate)
 
@@ -49,6 +50,7 @@ class Formula(Density):
     def __init__(self, candidate: Candidate) -> None:
         super().__init__(candidate)
         problem, solver = candidate.problem, candidate.solver
+        solver = solver.inner if isinstance(solver, Propagation) else solver
         if not isinstance(solver, Automatic) or solver.chain(problem) is not None:
             raise _NoFormula
         self.request = solver.request
@@ -138,11 +140,15 @@ class Formula(Density):
 
     @torch.inference_mode()
     def value(self, *, tracked: bool = True) -> float:
+        return self._value_of(lambda system, residual: (Inverse.of(system, self.request), residual))
+
+    def _value_of(self, factor: Callable[[System, Tensor], tuple[Inverse, Tensor]]) -> float:
         self.forget()
-        self.inverse, residual = Inverse.of(self._system(), self.request), self.residual
+        system, residual = self._system(), self.residual
         if isinstance(self.mean, Free):
             change = self._tensor((self.constant - self.mean.value) / self.mean.unit)
-            residual = residual + self.inverse.system.mask(mm(self.shifts, change[:, None]))
+            residual = residual + system.mask(mm(self.shifts, change[:, None]))
+        self.inverse, residual = factor(system, residual)
         factorization = self.inverse.factorization
         self.rhs, self.solution = residual, factorization.solve(residual)
         quadratic = torch.vdot(residual.flatten(), self.solution.flatten()).item().real
@@ -226,3 +232,31 @@ class Formula(Density):
         return matrix * np.outer(shares, shares), self._guesses(
             [pulls.get(id(b)) for b in self.blocks]
         )
+
+
+class SiteFormula(Formula):
+    """The same under Gaussian sites, which are settled anew at each value."""
+
+    @torch.no_grad()
+    def value(self, *, tracked: bool = True) -> float:
+        solver, data = self.candidate.solver, self.candidate.problem.data
+        assert isinstance(solver, Propagation)
+        for block in self._likelihood_blocks:
+            block.write()
+        value = self._value_of(lambda system, residual: solver.settled(data, system, residual)[1:])
+        assert solver.last is not None
+        with torch.set_grad_enabled(tracked):
+            self._value = solver.last.correction()
+        return value + self._value.item()
+
+    def gradient(self) -> Array:
+        assert self._value is not None
+        return super().gradient() + (
+            self.gradient_of(self._value) if self._likelihood_blocks else 0
+        )
+
+    def information(
+        self, places: list[slice], move: Callable[[Array], None]
+    ) -> tuple[Array, Array]:
+        matrix, guesses = super().information(places, move)
+        return matrix + self._of_likelihoods(places, move), guesses
