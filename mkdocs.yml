@@ -29,6 +29,7 @@ nav:
       - Kriging with covariates: kriging.md
       - Two fidelities: fidelities.md
       - PyTorch models: gpytorch.md
+      - A network with a variational head: variational.md
       - Quantum states: quantum.md
       - Curves and measures: curves-and-measures.md
       - Operator theory: operator-theory.md

@@ -13,6 +13,7 @@ from .models.likelihood import GaussianNoise
 from .process.prediction import Prediction
 from .process.process import GaussianProcess
 from .saving import load
+from .variational import MultiOutputLikelihood, VariationalModel
 
 for _package in (
     "kernels",
@@ -30,8 +31,10 @@ __all__ = [
     "GaussianNoise",
     "GaussianProcess",
     "JointProcess",
+    "MultiOutputLikelihood",
     "Observations",
     "Prediction",
+    "VariationalModel",
     "dilation",
     "fit",
     "kernels",
