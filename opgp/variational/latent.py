@@ -119,8 +119,7 @@ class InducedLatent(Latent):
 
     def _features(self) -> Iterator[Term]:
         """Φ in pieces. A minibatch is one piece, which the mean and the covariance share."""
-        step = _CHUNK // (self.values.roots.shape[:2].numel() * self.d)
-        step *= 1 if self.values.basis is None else self.d
+        step = _CHUNK // (self.values.mean.numel() * (self.d if self.values.basis is None else 1))
         if len(self.x) <= step:
             return iter([self._kept])
         return (self._joined(self._whitened(self.x[rows])) for rows in slices(len(self.x), step))

@@ -328,6 +328,20 @@ def test_a_warping_network_is_run_once_for_each_batch():
     assert sizes == [9]
 
 
+def test_a_separable_kernel_keeps_its_structure(monkeypatch):
+    (model, _), x, y = trained("composed"), points(6), normal(6, D)
+    monkeypatch.setattr(latent, "DenseTerm", None)
+    assert VariationalELBO(multitask()[0], model, 6)(model(x), y).isfinite()
+    assert model.variational_strategy.values.raw_roots.shape == (D, 4, 4, 1)
+
+
+def test_measures_of_any_size_are_points_that_stay_fixed():
+    kernel = kernels.Radial(kernels.distances.MeanEmbedding(RBFKernel()))
+    model, x = VariationalModel(kernel, [points(2), points(3)]), [points(5), points(1)]
+    assert not model.inducing_points.requires_grad
+    assert_close(model(x).covariance_matrix, kernel(x).to_dense())
+
+
 @both_fields
 def test_copies_snapshots_and_single_precision(complex):
     (model, _), x = trained(complex=complex, mean=[1.0, 2.0, 3.0]), points(4)
