@@ -25,6 +25,7 @@ nav:
   - index.md
   - Tutorials:
       - Multi-task regression: tutorial.md
+      - Measurements, counts and labels: mixed.md
       - Forecasting: forecasting.md
       - Kriging with covariates: kriging.md
       - Two fidelities: fidelities.md
@@ -36,6 +37,7 @@ nav:
   - Manual:
       - regression.md
       - What fit does: fit.md
+      - likelihoods.md
       - tables.md
       - saving.md
       - adapters.md

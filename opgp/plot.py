@@ -14,7 +14,9 @@ from torch import Tensor
 
 from ._utils.arrays import ArrayLike, as_tensor, correlation, some
 from .dilation.rkhs import point_blocks
+from .likelihoods import Classes
 from .models.exact import ExactModel
+from .models.linked import column_names
 from .process.prediction import Prediction
 from .quantum import States
 from .quantum.objects import listed
@@ -42,9 +44,27 @@ def _figure(axes: Axes) -> Any:
     return axes.get_figure(root=True)
 
 
-def _names(model: ExactModel) -> list[str]:
-    named = model.schema.outputs if len(model.schema.outputs or ()) == model.data.d else None
-    return list(named or (f"output {i}" for i in range(model.data.d)))
+def _names(model: ExactModel, *, latent: bool = False) -> list[str]:
+    """Of the columns of a prediction, or of its latent law."""
+    schema, d = model.schema, model.data.d
+    named = schema.outputs if len(schema.outputs or ()) == d else None
+    numbers = tuple(
+        tuple(map(str, range(one.width + 1))) if isinstance(one, Classes) else None
+        for one in model.likelihoods
+    )
+    names = named or [f"output {i}" for i in range(d)]
+    return list(column_names(model.likelihoods, names, schema.levels or numbers)[latent])
+
+
+def _like_predictions(model: ExactModel, values: np.ndarray) -> np.ndarray:
+    """(n, d), with a column of ones and zeros for each class."""
+    columns = [
+        np.where(np.isnan(y), np.nan, y == np.arange(one.width + 1))
+        if isinstance(one, Classes)
+        else y
+        for one, y in zip(model.likelihoods, values.T[..., None], strict=True)
+    ]
+    return np.hstack(columns)
 
 
 def _input_names(model: ExactModel) -> list[str]:
@@ -59,11 +79,17 @@ def _table(values: Tensor) -> np.ndarray:
 
 
 def _observed(model: ExactModel, *, outliers: bool = False) -> np.ndarray:
-    """(n, d): the ordinary values, or the outliers, that are single outputs; and NaN elsewhere."""
+    """(n, d): the ordinary values, or the outliers, that are single outputs; and NaN elsewhere.
+
+    Counts are for each unit of exposure, or for each trial.
+    """
     data = model.data
     values = data.values.where(model.outliers.view_as(data.values) == outliers, torch.nan)
+    if data.settings is not None:
+        counted = [one.setting in ("exposure", "trials") for one in model.likelihoods]
+        values = values / data.settings.where(data.observed.new_tensor(counted)[data.outputs], 1)
     if data.directions is None:
-        return _table(values)
+        return _like_predictions(model, _table(values))
     picks = (data.directions == 1) & (data.directions.count_nonzero(-1) == 1)[..., None]
     return _table(values[..., None].where(picks, torch.nan).nanmean(1))
 
@@ -216,9 +242,10 @@ def correlations(model: ExactModel, *, axes: Any = None) -> Figure:
     """
     x = some(model.prior.problem(model.data).x, 100)
     matrices = {"Signal": point_blocks(model.prior.kernel, x).mean(0)}
-    if (noise := model.learned_noise) is not None:
-        matrices["Noise"] = noise(x.dtype)
-    panels, names = _panels(len(matrices), axes, (4.6, 3.8), len(matrices)), _names(model)
+    if (noise := model.learned_noise) is not None and (matrix := noise(x.dtype)).any():
+        matrices["Noise"] = matrix
+    panels = _panels(len(matrices), axes, (4.6, 3.8), len(matrices))
+    names = _names(model, latent=True)
     for panel, (title, matrix) in zip(panels, matrices.items(), strict=True):
         values = _table(correlation(matrix).abs() if matrix.is_complex() else correlation(matrix))
         image = panel.imshow(values, cmap="RdBu_r", vmin=-1, vmax=1)
@@ -245,6 +272,7 @@ def calibration(
     """How often intervals hold new observations, against how often they should, for each output.
 
     It uses the held-out x and y, with their known `noise`, or else leaves each row out in turn.
+    Intervals of counts and labels hold whole values, so their curves lie above the diagonal.
 
     Args:
         model: a model with d outputs, as from `opgp.fit`.
@@ -276,6 +304,8 @@ def calibration(
     if x is not None:
         _, table, _, picks = model.schema.arrays(x, y, None, None)
         truth = as_tensor(table, "y")
+    if picks is None and truth.numel() == len(truth) * model.data.d:
+        truth = torch.as_tensor(_like_predictions(model, _table(truth)))
     if len(truth) != len(law.mean) or truth.numel() != law.mean.numel():
         raise ValueError(f"y must have shape {tuple(law.mean.shape)}, not {tuple(truth.shape)}.")
     values, levels, shares = _table(truth), np.linspace(0.02, 0.98, 49), []
@@ -289,7 +319,7 @@ def calibration(
     (panel,) = _panels(1, axes, (4.6, 4))
     panel.plot([0, 1], [0, 1], "k:", linewidth=1)
     lines = panel.plot(levels, shares)
-    if len(lines) == model.data.d <= 12:
+    if len(lines) == len(_names(model)) <= 12:
         for text in panel.legend(lines, _names(model)).get_texts():
             text.set(**_PLAIN)
     panel.set(xlabel="probability of the interval", ylabel="share of values inside", aspect="equal")

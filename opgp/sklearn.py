@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from gpytorch.kernels import Kernel, MaternKernel
 from narwhals.dependencies import is_into_dataframe
-from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
 from ._utils.arrays import ArrayLike, spread
@@ -24,7 +25,7 @@ from .kernels.categorical import with_categories
 from .kernels.stock import is_scalar
 from .solvers import Solver
 
-__all__ = ["GaussianProcessRegressor", "RidgeRegressor"]
+__all__ = ["GaussianProcessClassifier", "GaussianProcessRegressor", "RidgeRegressor"]
 
 _TARGETS = {"ensure_2d": False, "dtype": np.float64, "ensure_all_finite": "allow-nan"}
 
@@ -46,18 +47,20 @@ def _by_output(values: torch.Tensor, axes: int) -> np.ndarray:
     return (values.squeeze(axes) if values.ndim > axes else values).numpy(force=True)
 
 
-class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
-    def _training_data(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+class _Estimator(BaseEstimator):
+    def _training_data(
+        self, X: ArrayLike, y: ArrayLike, checks: dict[str, Any] = _TARGETS
+    ) -> tuple[np.ndarray, np.ndarray]:
         """A table with categorical columns is read as `opgp.fit` reads it, with codes for those."""
         columns = columns_of(X, "X") if is_into_dataframe(X) else None
         if columns and any(map(is_categorical, columns.values())):
             validate_data(self, X, y, skip_check_array=True)
             self.schema_ = Schema.of(X, None, None)
-            x, y = self.schema_.points(X), check_array(y, input_name="y", **_TARGETS)
+            x, y = self.schema_.points(X), check_array(y, input_name="y", **checks)
         else:
             try:
                 x, y = validate_data(
-                    self, X, y, validate_separately=({"dtype": np.float64}, _TARGETS)
+                    self, X, y, validate_separately=({"dtype": np.float64}, checks)
                 )
             except ValueError as error:
                 if columns and "could not convert string" in str(error):
@@ -74,6 +77,8 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         validate_data(self, X, skip_check_array=True, reset=False)
         return torch.as_tensor(self.schema_.points(X))
 
+
+class _Regressor(MultiOutputMixin, RegressorMixin, _Estimator):
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """R², averaged over the outputs, on the values of y that are not NaN.
 
@@ -118,7 +123,8 @@ class GaussianProcessRegressor(_Regressor):
             `fit`.
         excess_noise: whether to learn a noise covariance on top of the known noise.
         likelihood: None lets the noise vary with X and sets gross outliers aside, where the data
-            call for that. "gaussian" does neither.
+            call for that. "gaussian" does neither. Others, such as "poisson", are as for
+            `opgp.fit`.
         average: whether predictions average over the plausible kernels and hyperparameters.
         output_transform: "log" to model log y.
         solver: one from `opgp.solvers`; by default the cheapest exact one.
@@ -146,7 +152,7 @@ class GaussianProcessRegressor(_Regressor):
         mean: Any = None,
         noise: ArrayLike | None = None,
         excess_noise: bool = True,
-        likelihood: Literal["gaussian"] | None = None,
+        likelihood: Any = None,
         average: bool = True,
         output_transform: Literal["log"] | None = None,
         solver: Solver | None = None,
@@ -239,6 +245,93 @@ class GaussianProcessRegressor(_Regressor):
             n_samples, generator=torch.Generator().manual_seed(seed)
         )
         return np.moveaxis(_by_output(draws, 2), 0, -1)
+
+
+class GaussianProcessClassifier(ClassifierMixin, _Estimator):
+    """`opgp.fit` with `likelihood="classes"` as an estimator, for two classes or more.
+
+    Args:
+        kernel: a scalar kernel, of which a copy is trained. By default a few are compared.
+        average: whether predictions average over the plausible kernels and hyperparameters.
+        max_steps: the limit on the optimiser's steps, as for `opgp.fit`.
+
+    Attributes:
+        classes_: the labels, in the order of the columns of `predict_proba`.
+        model_: the fitted `ExactModel`, whose classes are numbered as in `classes_`.
+        schema_: the columns of X, if it was a table with categorical ones.
+
+    Examples:
+        >>> from opgp.sklearn import GaussianProcessClassifier
+        >>> X, y = [[0.0], [1.0], [2.0], [3.0], [4.0], [5.0]], list("aaabbb")
+        >>> GaussianProcessClassifier().fit(X, y).predict([[0.5], [4.5]]).tolist()
+        ['a', 'b']
+    """
+
+    def __init__(
+        self, kernel: Kernel | None = None, *, average: bool = True, max_steps: int = 1000
+    ) -> None:
+        self.kernel, self.average, self.max_steps = kernel, average, max_steps
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Learns the model, and keeps it as `model_`.
+
+        Args:
+            X: points, (n, p).
+            y: labels, (n,).
+
+        Returns:
+            This estimator.
+
+        Raises:
+            ValueError: if X is not finite, or y is continuous or has only one class; and as
+                `opgp.fit` does.
+        """
+        x, y = self._training_data(X, y, {"ensure_2d": False, "dtype": None})
+        check_classification_targets(y := column_or_1d(y, warn=True))
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError("y has only one class, and at least two are needed.")
+        self.model_ = fit(
+            x if self.schema_.inputs is None else X,
+            codes,
+            kernel=self.kernel,
+            likelihood="classes",
+            average=self.average,
+            max_steps=self.max_steps,
+        )
+        return self
+
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """The probability of each class.
+
+        Args:
+            X: points, (m, p).
+
+        Returns:
+            (m, classes), with rows that sum to 1.
+
+        Raises:
+            ValueError: if X has other columns than in `fit`.
+            NotFittedError: if `fit` has not been called.
+        """
+        x = self._new_points(X)
+        return self.model_.predict(x).mean.numpy(force=True)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """The likeliest class.
+
+        Args:
+            X: points, (m, p).
+
+        Returns:
+            Labels, (m,).
+
+        Raises:
+            ValueError: if X has other columns than in `fit`.
+            NotFittedError: if `fit` has not been called.
+        """
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
 
 
 class RidgeRegressor(_Regressor):

@@ -11,7 +11,7 @@ from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from gpytorch.priors import GammaPrior, LogNormalPrior
 
 import opgp
-from opgp import kernels, quantum
+from opgp import kernels, likelihoods, quantum
 from opgp.saving.archive import VERSION
 from tests.averaged import averaged
 from tests.catalogue import normal, points, with_gaps
@@ -73,6 +73,18 @@ def with_derived_column():
     return opgp.fit(x, y, kernel=stock.RBFKernel())
 
 
+def with_likelihoods():
+    x = points(12)
+    level = x[:, 0] + 0.2 * normal(12)
+    y = pd.DataFrame({"mass": level.exp(), "far": level, "low": level.clamp_min(0.3)})
+    y["count"], y["wins"] = (9 * x[:, 1]).round(), (4 * x[:, 0]).round()
+    y["kind"] = pd.Categorical(list("abc") * 4)
+    each = {"far": "student", "low": likelihoods.Censored(0.3), "wins": likelihoods.Binomial(4)}
+    each["count"] = likelihoods.NegativeBinomial(np.arange(1, 13))
+    options = {"transform": {"mass": "log"}, "kernel": stock.RBFKernel(), "average": False}
+    return opgp.fit(x, y, likelihood=each, **options)
+
+
 NETWORK = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh())
 MATRICES = 0.1 * torch.arange(16.0).view(4, 2, 2).cos()
 MODELS = {
@@ -114,6 +126,7 @@ MODELS = {
         normal(12, 2),
         kernel=kernels.Triangular([stock.RBFKernel(), stock.MaternKernel()], shared_noise=True),
     ),
+    "likelihoods": with_likelihoods,
 }
 
 

@@ -311,6 +311,21 @@ def models(way):
 
 
 @feature(1e-2, WITHOUT_MODULES)
+def other_likelihoods(way):
+    y = np.column_stack([GAPS[:, 0], (3 * X[:, 0]).round(), np.arange(16) % 3])
+    each = ["student", opgp.likelihoods.NegativeBinomial(1 + X[:, 1]), "classes"]
+    model = opgp.fit(way.data(X), way.data(y), likelihood=each, kernel=RBFKernel(), average=False)
+    new = model.update(NEW, y[:3], exposure=2).predict(NEW, exposure=[1, 2, 3])
+    yield from (*moments(model.predict(NEW)), *moments(new), new.log_density(y[:3]))
+    yield from (model.loo().mean.nan_to_num(), model.fill().mean, drawn(new.interval()[1]))
+    yield from (drawn(new.sample(2, generator=seeded())), drawn(new.sample(2)))
+    labels = opgp.fit(
+        way.data(X), way.data(1.0 * (Y > 0.5)), likelihood="bernoulli", kernel=RBFKernel()
+    )
+    yield labels.predict(NEW).covariance
+
+
+@feature(1e-2, WITHOUT_MODULES)
 def the_default_fit(way):
     model = opgp.fit(way.data(X), way.data(GAPS))
     yield model.fill().mean

@@ -11,7 +11,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from sklearn.utils.validation import has_fit_parameter
 
 import opgp
-from opgp.sklearn import GaussianProcessRegressor, RidgeRegressor
+from opgp.sklearn import GaussianProcessClassifier, GaussianProcessRegressor, RidgeRegressor
 from tests.reference import assert_close
 
 RNG = np.random.default_rng(0)
@@ -20,7 +20,11 @@ Y = np.sin(4 * X) + 0.05 * RNG.normal(size=(60, 2))
 GAPPY = np.where(RNG.uniform(size=Y.shape) < 0.2, np.nan, Y)
 
 
-@pytest.mark.parametrize("estimator", [GaussianProcessRegressor(), RidgeRegressor()], ids=repr)
+@pytest.mark.parametrize(
+    "estimator",
+    [GaussianProcessRegressor(), RidgeRegressor(), GaussianProcessClassifier()],
+    ids=lambda estimator: type(estimator).__name__,
+)
 def test_check_estimator(estimator):
     assert check_estimator(estimator, on_skip=None)
 

@@ -11,6 +11,7 @@ from ..data.observations import Observations
 from ..kernels import OwnKernels, Separable, SharedPlusOwn, Trend, Triangular
 from ..kernels.categorical import with_categories
 from ..kernels.means import Mean
+from ..likelihoods.outputs import Likelihoods
 from ..linalg.matrices import mm
 from ..models.moments import Moments
 from .optimiser.candidate import Candidate
@@ -40,6 +41,8 @@ def differing_outputs(menu: Menu) -> None:
         for found in alone:
             table.refine(found, [])
         table.join("a kernel for each output", OwnKernels, alone)
+    if menu.training.likelihoods is not None:  # an output's latent values are not known to the next
+        return
     order = sorted(range(menu.d), key=lambda j: -int(table.y[:, j].isnan().logical_not().sum()))
     chained, total = list(alone), alone[order[0]].leader.score
     for place, j in enumerate(order[1:], 1):
@@ -110,6 +113,7 @@ class _Table:
 
     def __init__(self, menu: Menu, joint: Fitted, data: Observations, y: Tensor) -> None:
         self.menu, self.x, self.y, self.noise = menu, data.x, y, data.noise
+        self.sites = data.sites
         mean = menu.training.mean
         self.learned = mean.function is None and mean.raw_constant.requires_grad
         self.units = menu.training.moments.variances.sqrt()
@@ -124,8 +128,13 @@ class _Table:
     def of(cls, menu: Menu, joint: Fitted) -> "_Table | None":
         data, training = joint.candidate.problem.data, menu.training
         plain = not training.data.sources and data.noise_covariance is None and not training.complex
-        if not plain or menu.d > _OUTPUTS or training.likelihoods is not None:
+        fixed_mean = (
+            training.mean.function is not None or not training.mean.raw_constant.requires_grad
+        )
+        if not plain or menu.d > _OUTPUTS or (training.likelihoods and fixed_mean):
             return None
+        if training.likelihoods is not None:  # its first sites, which are of the size of the data
+            data = training.data if menu.found.rows is None else training.data.take(menu.found.rows)
         y = data.values
         if data.directions is not None:
             if data.layout.cells is None or data.noise is not None:
@@ -147,8 +156,15 @@ class _Table:
         x = torch.cat([self.x, self.filled[:, earlier]], 1)[seen]
         data = Observations(x, self.y[seen, j], noise=noise)
         moments = Moments.of(data, mean=None if self.learned else Mean(0.0))
+        options: Any = dict.fromkeys(("unlogged", "levels", "variation", "likelihoods", "settled"))
+        if joint.likelihoods is not None and j not in joint.likelihoods.gaussian:
+            assert self.sites is not None
+            data.sites, options["likelihoods"] = (
+                self.sites[seen, j, None],
+                joint.likelihoods.alone(j),
+            )
+            moments = replace(moments, covariance=joint.moments.covariance[j, j].view(1, 1))
         mean = Mean(moments.centre, learned=self.learned)
-        options: Any = {"unlogged": None, "levels": None, "variation": None}
         found = Comparison(replace(joint, data=data, moments=moments, mean=mean, **options))
         menu = self._menu(found, earlier)
         candidate = found.training.begin(menu.term(menu.base(smoothness)), tied=tied)
@@ -214,7 +230,9 @@ class _Table:
             shifts = self.units * mm(loadings, (constants / self.units)[:, None])[:, 0]
             candidate.parts.mean.raw_constant.copy_((self.centre + shifts)[:, None])
         noise: Any = candidate.parts.noise
-        if noise is not None:
+        if isinstance(noise, Likelihoods):
+            noise.continue_from([leader.parts.noise for leader in leaders])
+        elif noise is not None:
             getattr(noise, "own", noise).approximate(variances.diag())
         menu.affordable(name, candidate)
 

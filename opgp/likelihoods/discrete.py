@@ -162,7 +162,7 @@ class Poisson(Likelihood):
         >>> import opgp
         >>> likelihood = opgp.likelihoods.Poisson([1, 2, 1, 4])
         >>> model = opgp.fit([0, 1, 2, 3], [10, 21, 9, 40], likelihood=likelihood)
-        >>> model.predict([1.5]).mean.round().tolist()
+        >>> model.predict([1.5]).median.round().tolist()
         [10.0]
     """
 

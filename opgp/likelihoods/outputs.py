@@ -121,6 +121,21 @@ class Likelihoods(Coupling):
         if self.covariance is not None:
             self.covariance.start(covariance[self.gaussian][:, self.gaussian])
 
+    def alone(self, a: int) -> "Likelihoods":
+        """For the latent output a by itself."""
+        one = self.each[self.owners[a]]
+        return Likelihoods([Bernoulli() if isinstance(one, Classes) else one]).to(self.zero)
+
+    def continue_from(self, noises: Sequence[Any]) -> None:
+        """Takes the parameters that each latent output learned `alone`, or as Gaussian noise."""
+        for j, noise in zip(self.owners, noises, strict=True):
+            if isinstance(noise, Likelihoods):
+                self.each[j].load_state_dict(noise.each[0].state_dict())
+        if self.covariance is not None:
+            self.covariance.approximate(
+                torch.block_diag(*(noises[a].matrix for a in self.gaussian))
+            )
+
     def groups(self, outputs: Tensor, mask: Tensor) -> Iterator[tuple[Likelihood, Tensor]]:
         """Each likelihood that is not Gaussian, with its part of a mask of latent values."""
         owners = torch.tensor(self.owners, device=outputs.device)[outputs]

@@ -79,6 +79,9 @@ class DenseCholesky(Factorization):
             sums = parts if sums is None else list(map(Tensor.add_, sums, parts))
         return sums or []
 
+    def inverse_diagonal(self) -> Tensor:
+        return self.system.pad(self._inverse.diagonal().real[:, None])[..., 0]
+
     def inverse_blocks(self) -> Tensor:
         same_row, first, second = _block_entries(self.system)
         blocks = self.factor.new_zeros(same_row.shape)

@@ -180,6 +180,47 @@ def centred(weights: Tensor, means: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return mean, (each - mean[..., None]) * weights.sqrt()
 
 
+class Blend(Prediction):
+    shares: Tensor
+    laws: list[Prediction]
+
+    def keeping_chances(self, own: Tensor) -> Prediction:
+        """Moved so that E Φ(f) is the mixture's, for the values that the mask `own` marks.
+
+        Models that are all sure of a label may differ widely in the size of its latent value. The
+        moments alone would turn that into doubt.
+        """
+
+        def scale(law: Prediction) -> Tensor:
+            return (1 + law._moment("variance")).sqrt()
+
+        scores = torch.stack([law._mean / scale(law) for law in self.laws], -1)
+        side = torch.ones_like(self._mean).copysign(scores.detach() @ self.shares)
+        tail = torch.special.ndtr(-side[..., None] * scores) @ self.shares
+        mean = (
+            -side * torch.special.ndtri(tail.clamp_min(torch.finfo(tail.dtype).tiny)) * scale(self)
+        )
+        return Prediction(
+            mean.where(own, self._mean),
+            self._covariance,
+            self._draw,
+            shape=self._shape,
+            batch=self._points,
+        )
+
+
+@torch.no_grad()
+def mean_parameters(target: nn.Module, weights: Weights, modules: list[nn.Module]) -> None:
+    """Gives `target` the weighted means of the parameters of modules of its own form."""
+    for parts in zip(target.modules(), *(module.modules() for module in modules), strict=True):
+        for name, raw in parts[0].named_parameters(recurse=False):
+            bounds = getattr(parts[0], f"{name}_constraint", None)
+            each = (getattr(part, name) for part in parts[1:])
+            each = (bounds.transform(value) if bounds else value for value in each)
+            mean = total(w * value for w, value in zip(weights, each, strict=True))
+            raw.copy_(bounds.inverse_transform(mean) if bounds else mean)
+
+
 def blend(weights: Weights, laws: list[Prediction]) -> Prediction:
     """The Gaussian law with the mean and the covariance of this mixture."""
     first = laws[0]
@@ -201,7 +242,9 @@ def blend(weights: Weights, laws: list[Prediction]) -> Prediction:
         between = loadings @ white_noise(*batch, len(laws), count, like=mean, generator=generator)
         return within + between.movedim(-1, 0).reshape(within.shape)
 
-    return Prediction(mean, covariance, draw, shape=first._shape, batch=first._points)
+    result = Blend(mean, covariance, draw, shape=first._shape, batch=first._points)
+    result.shares, result.laws = shares, laws
+    return result
 
 
 def blend_parts(weights: Weights, each: list[dict[str, Prediction]]) -> dict[str, Prediction]:

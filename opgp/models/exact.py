@@ -27,8 +27,9 @@ from ..process.prediction import Prediction
 from ..process.process import GaussianProcess
 from ..saving import save
 from ..solvers.exact import exactly
+from ..solvers.sites import likelihoods_of
 from .aside import without
-from .average import blend_parts
+from .average import blend_parts, mean_parameters
 from .held_out import fill_gaps, leave_one_out
 from .linear import Coefficients, LinearMean
 from .linked import LinkedPrediction, column_names
@@ -162,12 +163,16 @@ class ExactModel(TrainableModel):
 
     def _linked(self, latent: Prediction, *arguments: Any) -> LinkedPrediction:
         logs = logged(self.transform, torch.arange(self.data.d, device="cpu")).tolist()
-        frozen = (
-            snapshot(self._likelihoods, linked=not self.detached) if self._likelihoods else None
+        if self._likelihoods is None:
+            return LinkedPrediction(latent, self.likelihoods, logs, *arguments)
+        each, posteriors = (
+            snapshot(self._likelihoods.each, linked=not self.detached),
+            self.posteriors,
         )
-        return LinkedPrediction(
-            latent, frozen.each if frozen else self.likelihoods, logs, *arguments
-        )
+        if len(posteriors.processes) > 1:
+            members = [likelihoods_of(process.data).each for process in posteriors.processes]
+            mean_parameters(each, posteriors.weights, members)
+        return LinkedPrediction(latent, each, logs, *arguments)
 
     def _labelled(self, law: Prediction, labels: Labels) -> Prediction:
         """A column of labels is shown by its classes. Its latent outputs are their questions."""

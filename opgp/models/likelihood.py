@@ -26,6 +26,7 @@ from ..linalg.matrices import real_form
 from ..operators import BlockOperator, noise_blocks
 from ..solvers import Automatic
 from ..solvers.problem import Problem
+from ..variational import MultiOutputLikelihood
 from .moments import FEWER_OUTPUTS, Moments
 
 
@@ -60,6 +61,17 @@ class GaussianNoise(_GaussianLikelihoodBase):
         return KroneckerProductLinearOperator(
             ConstantDiagLinearOperator(matrix.new_ones(1), n), matrix
         )
+
+    def expected_log_prob(
+        self, target: Tensor, input: MultivariateNormal, *args: Any, **kw: Any
+    ) -> Tensor:
+        # GPyTorch's own would drop the correlations, here and in `log_marginal`.
+        return MultiOutputLikelihood(self).expected_log_prob(target, input, *args, **kw)
+
+    def log_marginal(
+        self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kw: Any
+    ) -> Tensor:
+        return MultiOutputLikelihood(self).log_marginal(observations, function_dist, *args, **kw)
 
     def marginal(
         self, function_dist: MultivariateNormal, *args: Any, **kw: Any

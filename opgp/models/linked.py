@@ -20,6 +20,7 @@ from ..linalg.factorization import Extent, is_joint
 from ..linalg.matrices import semidefinite_root, slices
 from ..linalg.terms import flatten
 from ..process.prediction import Prediction, require_level
+from .average import Blend
 
 _POINTS = 1024  # of a Sobol sequence, over the latent values of classes
 
@@ -74,6 +75,13 @@ class LinkedPrediction(Prediction):
         widths = [one.width + isinstance(one, Classes) for one in each]
         self._classes = any(isinstance(one, Classes) for one in each)
         shape = (sum(widths),) if self._classes else latent._shape
+        probit = [one.link == "probit" for one in each]
+        if isinstance(latent, Blend) and any(probit):
+            own = torch.tensor(probit, device=outputs.device)[outputs]
+            counts = outputs.new_tensor([one.width for one in each])
+            latent = latent.keeping_chances(
+                own.repeat_interleave(counts, 1) if self._classes else own
+            )
         super().__init__(
             latent._mean, latent._covariance, latent._draw, shape=shape, batch=latent._points
         )

@@ -27,7 +27,8 @@ _SWEEPS = 600
 _MEMORY = 6  # sweeps, from which the next sites are extrapolated
 
 
-def likelihoods_of(data: Observations) -> Likelihoods:
+def likelihoods_of(data: Observations | None) -> Likelihoods:
+    assert data is not None
     return next(module for module, _ in data.sources if isinstance(module, Likelihoods))
 
 
