@@ -13,7 +13,16 @@ from torch import Tensor
 
 from .decoupled import Decoupled, column_products
 from .factorization import Extent
-from .matrices import by_parts, cholesky, diagonal, factor_logdet, half_solve, identity, slices
+from .matrices import (
+    by_parts,
+    cholesky,
+    diagonal,
+    factor_logdet,
+    half_solve,
+    identity,
+    on_outputs,
+    slices,
+)
 from .terms import total
 
 
@@ -98,10 +107,22 @@ class KernelBand(Decoupled):
             part = half_solve(factor, torch.baddbmm(rhs[..., block, :], link.mH, part, alpha=-1))
             yield part
 
+    def _halved(self, columns: Tensor) -> list[Tensor]:
+        """The blocks of the forward solve, for vectors (n, d, k)."""
+        rotated = self._rotate(columns.flatten(1)).view(columns.shape)
+        return list(self._forward(rotated.transpose(0, 1)))
+
+    def gram(self, vectors: Tensor) -> Tensor:
+        half = by_parts(
+            lambda columns: torch.cat(self._halved(columns), 1).flatten(0, 1),
+            on_outputs(self.basis.matrix, vectors),
+            real=not self.kernels[0].is_complex(),
+        )
+        return half.mH @ half
+
     def _solve(self, rhs: Tensor) -> Tensor:
         def solve(columns: Tensor) -> Tensor:
-            rotated = self._rotate(columns.flatten(1)).view(columns.shape)
-            parts = list(self._forward(rotated.transpose(0, 1)))
+            parts = self._halved(columns)
             for i in reversed(range(len(parts))):
                 if i < len(self.links):
                     parts[i] = torch.baddbmm(parts[i], self.links[i], parts[i + 1], alpha=-1)

@@ -223,6 +223,11 @@ class KernelEigen(Decoupled):
     def _solve(self, rhs: Tensor) -> Tensor:
         return on_points(self.vectors, on_points(self.vectors.mH, rhs) * self.precisions[..., None])
 
+    def gram(self, vectors: Tensor) -> Tensor:
+        rotated = on_points(self.vectors.mH, on_outputs(self.basis.matrix, vectors))
+        half = (rotated * self.precisions.sqrt()[..., None]).flatten(0, 1)
+        return half.mH @ half
+
     def _contractions(self) -> tuple[list[Tensor], Tensor, Tensor]:
         weighted = self.vectors * (self.precisions @ self.basis.signal[0])
         kernel = hermitian_product(weighted, self.vectors.mH)

@@ -66,6 +66,10 @@ class DenseCholesky(Factorization):
     def solve(self, rhs: Tensor) -> Tensor:
         return self.system.pad(factor_solve(self.factor, self._observed(rhs)))
 
+    def gram(self, vectors: Tensor) -> Tensor:
+        half = half_solve(self.factor, self._observed(vectors))
+        return half.mH @ half
+
     def logdet_gradient(self) -> list[Tensor]:
         gradient = [part for term in self.system.terms for part in self._term_gradient(term)]
         return [*gradient, self.system.pool(self.inverse_blocks())]

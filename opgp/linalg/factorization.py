@@ -61,6 +61,10 @@ class Factorization(ABC):
         """The diagonal of C⁻¹, (n, q)."""
         return diagonal(self.inverse_blocks()).real
 
+    def gram(self, vectors: Tensor) -> Tensor:
+        """V* C⁻¹ V, (k, k), for vectors V. Override it where half a solve will do."""
+        return mm(vectors.flatten(0, 1).mH, self.solve(vectors).flatten(0, 1))
+
     def density_gradient(
         self, rhs: Tensor, solution: Tensor, weights: Tensor, logdet: float, noise: bool = True
     ) -> list[Tensor]:

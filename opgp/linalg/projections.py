@@ -169,6 +169,9 @@ class Levelled(Amplified):
         gains = self.gains[:, None, None]
         return gains * self.inner.solve(gains * rhs)
 
+    def gram(self, vectors: Tensor) -> Tensor:
+        return self.inner.gram(self.gains[:, None, None] * vectors)
+
     def logdet_gradient(self) -> list[Tensor]:
         return [*self.signal_gradient(), self.inverse_blocks()]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .decoupled import KernelEigen, OutputBasis
-from .factorization import Extent
+from .factorization import Extent, Factorization
 from .matrices import mm, on_kronecker, squared_modulus
 from .system import System
 from .terms import TensorTerm, Terms
@@ -33,6 +33,8 @@ class TensorEigen(KernelEigen):
         factors = [self.vectors, *self.rotations]
         rotated = on_kronecker([factor.mH for factor in factors], rhs.flatten(0, 1))
         return on_kronecker(factors, rotated * self.precisions.view(-1, 1)).view(rhs.shape)
+
+    gram = Factorization.gram  # which forms no (d, d) matrix
 
     def logdet_gradient(self) -> list[Tensor]:
         first, second = self.spectra

@@ -118,6 +118,9 @@ def check(case, solver, gradients=True):
     whole = inverse.solve(units).view(n, q, n, q).diagonal(dim1=0, dim2=2).movedim(-1, 0)
     assert_close(inverse.factorization.inverse_blocks(), whole)
     assert_close(inverse.factorization.inverse_diagonal(), whole.diagonal(dim1=1, dim2=2).real)
+    vectors = inverse.system.mask(normal(n, q, 2, complex=True))
+    products = vectors.flatten(0, 1).mH @ inverse.solve(vectors).flatten(0, 1)
+    assert_close(inverse.factorization.gram(vectors), products)
     return posterior.report.solver
 
 

@@ -26,8 +26,7 @@ _FLOPS = 1e9  # of a step on the rows by which the curvature of a costlier probl
 
 def information_of(columns: Tensor, inverse: Inverse, is_complex: bool) -> Array:
     """From the columns ∂C α + √2 ∂mean, (n, q, k)."""
-    solved = inverse.factorization.solve(columns)
-    matrix = host(columns.flatten(0, 1).mH @ solved.flatten(0, 1)).real
+    matrix = host(inverse.factorization.gram(columns)).real
     return (matrix + matrix.T) / (2 if is_complex else 4)
 
 
