@@ -171,3 +171,16 @@ def as_weights(value: ArrayLike, name: str, points: Tensor) -> Tensor:
     ):
         raise ValueError(f"{name} must be {len(points)} finite numbers ≥ 0, not all zero.")
     return weights
+
+
+def rounding_of(y: Tensor) -> Tensor:
+    """For each column that often has one same value, as counts and grades do, the variance of
+    rounding to its finest step; zero for the others. Without it, a model that made the noise vanish
+    on the ties would gain without end."""
+    ranked = y.real.sort(0).values
+    lag = ((~y.isnan()).sum(0) // 5).clamp_min(2)
+    later = (torch.arange(len(y), device=y.device)[:, None] + lag).clamp_max(len(y))
+    padded = torch.cat([ranked, ranked[:1] * torch.nan])
+    gaps = padded.diff(dim=0)
+    steps = gaps.where(gaps > 0, torch.inf).amin(0).nan_to_num(posinf=0)
+    return steps.square() / 12 * (padded.gather(0, later) == ranked).any(0)

@@ -4,6 +4,7 @@ import datetime
 import re
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 from unicodedata import normalize
@@ -195,6 +196,20 @@ def _not_numeric(label: str, found: str, cells: dict[int, Any]) -> TypeError:
     )
 
 
+def warn_of_spellings(label: str, levels: Sequence[str], known: int = 0) -> None:
+    """If a level after the `known` ones is another but for case, spaces or a full stop."""
+    spellings: dict[str, str] = {}
+    for code, level in enumerate(levels):
+        plain = " ".join(normalize("NFKC", level).casefold().split()).rstrip(".")
+        if (first := spellings.setdefault(plain, level)) != level and code >= known:
+            warnings.warn(
+                f"{label} has the levels {first!r} and {level!r}, which are kept apart. If they "
+                "are one, spell them alike.",
+                stacklevel=3,
+            )
+            return
+
+
 class Input(NamedTuple):
     """A column of x. Times count days since `origin`, in UTC if they have a zone.
 
@@ -227,16 +242,8 @@ class Input(NamedTuple):
         known = self.levels or ()
         labels = [normalize("NFC", label) for label in labels_of(column, self.name)]
         codes = {level: i for i, level in enumerate(dict.fromkeys([*known, *labels]))}
-        spellings: dict[str, str] = {}
-        for level, code in codes.items() if len(codes) > len(known) else ():
-            plain = " ".join(normalize("NFKC", level).casefold().split()).rstrip(".")
-            if (first := spellings.setdefault(plain, level)) != level and code >= len(known):
-                warnings.warn(
-                    f"Column {self.name!r} of x has the levels {first!r} and {level!r}, which are "
-                    "kept apart. If they are one, spell them alike.",
-                    stacklevel=2,
-                )
-                break
+        if len(codes) > len(known):
+            warn_of_spellings(f"Column {self.name!r} of x", list(codes), len(known))
         return tuple(codes), np.array([codes[label] for label in labels], float)
 
     @property
@@ -308,10 +315,24 @@ def _labels(column: Any) -> list[str | None]:
     return [None if is_null(cell) else normalize("NFC", label_of(cell)) for cell in cells]
 
 
-def levels_of(column: Any) -> tuple[str, ...]:
-    """The labels in a column of y, sorted; by size, if they are all numbers."""
+def levels_of(column_name: str, column: Any) -> tuple[str, ...]:
+    """The labels in a column of y, sorted; by size, if they are all numbers.
+
+    A type that declares just two gives both, even if one never occurs.
+    """
     found = {label for label in _labels(column) if label is not None}
-    return tuple(sorted(found, key=float if all(map(_NUMBER.fullmatch, found)) else str))
+    if len(found) == 1 and is_categorical(column):
+        declared = {*found, *map(label_of, column.cat.get_categories().to_list())}
+        found = declared if len(declared) == 2 else found
+    levels = tuple(sorted(found, key=float if all(map(_NUMBER.fullmatch, found)) else str))
+    warn_of_spellings(f"Column {column_name!r} of y", levels)
+    return levels
+
+
+def cells_by_column(table: Any) -> np.ndarray:
+    """An array or nested lists, as columns of Python objects."""
+    cells = np.array(table.tolist() if isinstance(table, Tensor) else table, object, ndmin=1)
+    return cells.T if cells.ndim > 1 else cells[None]
 
 
 def codes(column_name: str, column: Any, levels: tuple[str, ...]) -> np.ndarray:

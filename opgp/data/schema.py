@@ -20,6 +20,7 @@ from .columns import (
     Columns,
     Input,
     backend_of,
+    cells_by_column,
     cells_of,
     codes,
     columns_of,
@@ -27,7 +28,6 @@ from .columns import (
     is_numeric_array,
     label_of,
     labels_of,
-    levels_of,
     numbers,
 )
 
@@ -92,12 +92,11 @@ def _table(table: Any, name: str, names: Sequence[str] | None, levels: Levels | 
     if (columns := columns_of(table, name)) is None:
         if not (levels and any(levels)):
             return table
-        cells = np.array(table.tolist() if isinstance(table, Tensor) else table, object, ndmin=1)
-        if not names or cells.shape[1:] not in ((len(names),), () if len(names) == 1 else None):
+        cells = cells_by_column(table)
+        if not names or cells.shape[:-1] != (len(names),):
             raise ValueError(f"{name} must have the columns {list(names or ())}.")
-        columns = dict(zip(names, cells.reshape(len(cells), -1).T, strict=True))
-        table = cells
-    wide = is_into_dataframe(table) or np.ndim(table) == 2
+        columns = dict(zip(names, cells, strict=True))
+    wide = is_into_dataframe(table) or len(columns) > 1
     if names is not None and (wide or len(names) > 1):
         known, gaps = set(names), np.full(len(table), np.nan)
         if known - set(columns) and (extra := [c for c in columns if c not in known]):
@@ -187,12 +186,6 @@ class Schema:
             names, keys = tuple(by_name), tuple(by_name.values())
         columns = tuple(Input.of(*pair) for pair in (inputs or {}).items() if len(pair[1]))
         return cls(columns or None, names, keys or None, task, backend_of(x) or backend_of(y))
-
-    def with_levels(self, y: Any, labelled: Sequence[bool]) -> "Schema":
-        """With the labels of those columns of the table y."""
-        pairs = zip((columns_of(y, "y") or {}).values(), labelled, strict=True)
-        levels = tuple(levels_of(column) if wanted else None for column, wanted in pairs)
-        return replace(self, levels=levels) if any(levels) else self
 
     @property
     def categorical(self) -> list[str | None]:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._utils.arrays import some, spread
+from .._utils.arrays import rounding_of, some, spread
 from ..data.observations import Observations
 from ..kernels.varying import knot_features
 from ..linalg.matrices import identity, squared_modulus
 from .optimiser.candidate import Candidate
-from .training import Variation, rounding_of
+from .training import Variation
 
 _GROSS = (8.0, 0.5), (20.0, 0.15)
 """An error is gross beyond so many typical errors, and so much of its output's spread."""

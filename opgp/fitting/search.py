@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..kernels import Bump, OperatorKernel, VaryingNoise
 from ..models.average import Average, Parts
-from ..solvers import Inducing
+from ..solvers import Inducing, NotConverged
 from ..solvers.choice import as_solver
 from .adequacy import run_inducing
 from .averaging import average_of
@@ -151,7 +151,13 @@ class Comparison(dict[str, Fitted]):
         if self and (peak := self.leader.outcome.peak):
             simpler = candidate.count < self.leader.candidate.count  # it may narrow its prior less
             rival = (self.leader.score if simpler else -peak.loss) - _HOPELESS
-        self[name] = Fitted(candidate, self.training.run(candidate, self.rows, rival))
+        try:
+            outcome = self.training.run(candidate, self.rows, rival)
+        except NotConverged:  # sites may not settle under a model that is far from the data
+            if not self or self.training.likelihoods is None:
+                raise
+            outcome = Outcome(-np.inf, 0, False)
+        self[name] = Fitted(candidate, outcome)
         return self[name]
 
     @property
@@ -175,6 +181,7 @@ class Comparison(dict[str, Fitted]):
             outcome = last._replace(converged=last.converged and outcome.converged)
         candidate.require_support()
         trials = tuple(Trial(key, scores[key], value.outcome.steps) for key, value in self.items())
+        trials = tuple(trial for trial in trials if trial.score > -np.inf)
         self[name].outcome = outcome
         steps = outcome.steps + sum(trial.steps for trial in trials)
         count = len(training.data if rows is None else rows)

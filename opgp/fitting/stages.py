@@ -1,7 +1,6 @@
 """The stages of a fit: exact dependence, outliers and noise, structure, and the average."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,6 @@ from ..kernels import Covariance, OperatorKernel, Separable, TensorProduct, as_o
 from ..kernels.means import Mean, as_mean
 from ..kernels.stock import is_scalar
 from ..likelihoods.outputs import Likelihoods
-from ..linalg.matrices import sum_rows
 from ..models.aside import Aside, without
 from ..models.average import Average, Parts
 from ..models.linear import named_mean
@@ -28,7 +26,7 @@ from .noise_forms import hides_signal, require_varying, screen, vary_noise
 from .own_kernels import differing_outputs
 from .search import Comparison, Search, only
 from .shared_kernels import Columns, Menu
-from .starts import mean_for_slopes, start_mean
+from .starts import mean_for_slopes, start_behind_links, start_mean
 from .stopping import Network, has_many_weights
 from .training import Training
 
@@ -216,11 +214,8 @@ def _training(
         mean = independent_copy(as_mean(named_mean(mean, modelled, kernel, categorical))).to(data.x)
         start_mean(mean, modelled, moments.centre)
         moments = Moments.of(modelled, mean=mean)
-    if data.sites is not None:  # labels that are all alike still leave their latent values in doubt
-        blur = sum_rows(data.sites[..., 2].flatten(), data.outputs.flatten(), data.d)
-        moments = replace(
-            moments, covariance=moments.covariance + (blur / moments.counts.clamp_min(1)).diag()
-        )
+    if request.likelihoods is not None:
+        moments = start_behind_links(moments, mean, data, request.likelihoods)
     unlogged = data if request.transform and data.has_known_noise else None
     options = request.excess_noise, is_complex, request.solver, request.max_steps
     extras: Any = {"transform": request.transform, "likelihoods": request.likelihoods}

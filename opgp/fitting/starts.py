@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from gpytorch import means
@@ -14,9 +15,14 @@ from ..kernels import Modulated, OperatorKernel, Warped
 from ..kernels.means import Mean
 from ..kernels.start import assign, is_untouched, parts_with_points
 from ..kernels.summands import named_summands
+from ..likelihoods.outputs import Likelihoods
+from ..linalg.matrices import sum_rows
 from ..models.linear import LinearMean
+from ..models.moments import Moments
 from .optimiser.candidate import Candidate
 
+_BLUR = {"identity": 0.0, "log": 0.3, "probit": 2.0}
+_SLOPES = 3.0  # the prior deviation of a standardised coefficient behind a link
 _FAR = 3  # spreads, between the origin and the centre of a column
 
 
@@ -77,6 +83,31 @@ def start_mean(mean: Mean, data: Observations, centre: Tensor) -> None:
             for part, values in zip(parts, shared(LinearMean.of(data)(data.x)), strict=True):
                 if part in planes:
                     _set_plane(part, data.x.double(), values.double())
+
+
+@torch.no_grad()
+def start_behind_links(
+    moments: Moments, mean: Mean, data: Observations, likelihoods: Likelihoods
+) -> Moments:
+    """The moments of first sites, with a size for the outputs whose values are all alike.
+
+    Behind a link nothing has units. So a latent variance starts at no less than the sites' own, up
+    to a bound, and a linear mean gets a prior that separable labels cannot drive off for ever.
+    """
+    assert data.sites is not None
+    seen, outputs = data.observed, data.outputs
+    errors = data.values - (mean.at(data.x, data.d)).gather(1, outputs)
+    sums = sum_rows(
+        torch.stack([errors.square(), data.sites[..., 2]], -1)[seen], outputs[seen], data.d
+    )
+    scatter, blur = sums.T / moments.counts.clamp_min(1)
+    most = blur.new_tensor([_BLUR[likelihoods.each[j].link] for j in likelihoods.owners])
+    linked = seen.new_tensor(likelihoods.linked) & (moments.counts > 0)
+    if isinstance(mean, LinearMean):
+        mean.deviations = mean.deviations.masked_fill(linked, _SLOPES)
+    shrink = (scatter / moments.variances).sqrt().where(linked, 1)
+    covariance = moments.covariance * shrink * shrink[:, None]
+    return replace(moments, covariance=covariance + blur.minimum(most).diag())
 
 
 def _planes(mean: Mean, x: Tensor) -> Iterator[means.LinearMean]:

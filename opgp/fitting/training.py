@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.arrays import spread
+from .._utils.arrays import rounding_of, spread
 from .._utils.modules import independent_copy
 from ..data.observations import NoiseSource, Observations
 from ..kernels import Coupling, Covariance, OperatorKernel, VaryingNoise, Warped
@@ -255,19 +255,6 @@ class Training:
                     block.expected = block.expected + host(logs)
         objective.place(best)
         self.use(candidate, None)
-
-
-def rounding_of(y: Tensor) -> Tensor:
-    """For each column that often has one same value, as counts and grades do, the variance of
-    rounding to its finest step; zero for the others. Without it, a model that made the noise vanish
-    on the ties would gain without end."""
-    ranked = y.real.sort(0).values
-    lag = ((~y.isnan()).sum(0) // 5).clamp_min(2)
-    later = (torch.arange(len(y), device=y.device)[:, None] + lag).clamp_max(len(y))
-    padded = torch.cat([ranked, ranked[:1] * torch.nan])
-    gaps = padded.diff(dim=0)
-    steps = gaps.where(gaps > 0, torch.inf).amin(0).nan_to_num(posinf=0)
-    return steps.square() / 12 * (padded.gather(0, later) == ranked).any(0)
 
 
 def _crowding(x: Tensor) -> Tensor:

@@ -93,6 +93,12 @@ class Likelihood(gpytorch.Module):
             y = y.clamp(0.1, 0.9) if self.link == "probit" else y.clamp_min(1e-300)
         return latent_of(self.link, y), None
 
+    def _first(self, y: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+        """The means and the deviations of the sites from which a fit starts."""
+        peak, width = self._peak(y, s)
+        spread = peak.std(correction=0).clamp_min(1e-6).expand(peak.shape) / 2
+        return peak, spread if width is None else width
+
     def _scatter(self, first: Tensor, second: Tensor, s: Tensor) -> Tensor | None:
         """E Var(y | f), from the first two moments of the expected value, if that is known."""
         return None
@@ -141,6 +147,13 @@ class Likelihood(gpytorch.Module):
             if self.support == "counts":
                 edges = edges.clamp_max(2**51).round() + 0.5
                 edges[:, 0] = -0.5
+                # The law may pile up at an end, so the cells there are narrow.
+                low = (1.25 ** torch.arange(-4.0, 44).to(mean)).round() + 0.5
+                ends = [low.expand(len(edges), -1), gain[:, None] - low][
+                    : 1 + (self.link == "probit")
+                ]
+                ends = [end.clamp(edges[:, :1], edges[:, -1:]) for end in ends]
+                edges = torch.cat([edges, *ends], 1).sort(1).values
             row, cell = (edges.diff() > 0).nonzero().T
             low, high = edges[row, cell], edges[row, cell + 1]
             y = ((low + high) / 2).round() if self.support == "counts" else (low + high) / 2
@@ -159,7 +172,7 @@ class Likelihood(gpytorch.Module):
         parts = []
         for rows, edges, shares in self._tables(s, mean, variance):
             wanted, below = levels[rows].contiguous(), shares.cumsum(1)
-            cell = torch.searchsorted(below, wanted).clamp_max(_CELLS - 1)
+            cell = torch.searchsorted(below, wanted).clamp_max(below.shape[1] - 1)
             rest = (below.gather(1, cell) - wanted) / shares.gather(1, cell).clamp_min(1e-300)
             high, low = edges.gather(1, cell + 1), edges.gather(1, cell)
             parts.append(high.lerp(low, rest.clamp(1e-9, 1 - 1e-9)))

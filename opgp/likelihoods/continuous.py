@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 
 import torch
+from gpytorch.constraints import GreaterThan
 from torch import Tensor
 from torch.special import log_ndtr
 
-from .._utils.arrays import ArrayLike
+from .._utils.arrays import ArrayLike, rounding_of
 from ..kernels.parameters import Constrained, add_parameter
 from ..kernels.start import assign, is_untouched
 from .base import Likelihood
@@ -37,10 +38,19 @@ class _Scaled(Likelihood):
         add_parameter(self, "scale")
 
     def _start(self, y: Tensor) -> None:
-        if is_untouched(self.raw_scale):
-            misses = (y - y.median()).abs()
-            sizes = misses.median(), misses.mean(), y.abs().mean(), y.new_ones(())
-            assign(self, "raw_scale", 0.4 * next(size for size in sizes if size > 0))
+        if not is_untouched(self.raw_scale):
+            return
+        distinct = y.unique()  # values that pile up, as at a limit, say little of the noise
+        sizes = (distinct - distinct.median()).abs().quantile(0.6), y.abs().mean(), y.new_ones(())
+        size = next(size for size in sizes if size > 0)
+        least = max(self._least(y), size * torch.finfo(self.raw_scale.dtype).eps ** 0.35)
+        self.register_constraint("raw_scale", GreaterThan(0.0).to(self.raw_scale))
+        self.raw_scale_constraint.lower_bound.fill_(least)
+        assign(self, "raw_scale", least + 0.5 * size)
+
+    def _least(self, y: Tensor) -> Tensor:
+        """A floor for the scale, besides that which the precision sets."""
+        return y.new_zeros(())
 
     def _peak(self, y: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
         return y, self.scale.to(y).expand(y.shape)
@@ -76,6 +86,9 @@ class StudentT(_Scaled):
         df, scale = self.df, self.scale.to(f)
         constant = math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - math.log(df * math.pi) / 2
         return constant - scale.log() - (df + 1) / 2 * ((y - f).square() / (df * scale**2)).log1p()
+
+    def _least(self, y: Tensor) -> Tensor:
+        return rounding_of(y[:, None])[0].sqrt()  # or it would vanish on ties, and gain without end
 
     def _scatter(self, first: Tensor, second: Tensor, s: Tensor) -> Tensor:
         factor = self.df / (self.df - 2) if self.df > 2 else math.inf

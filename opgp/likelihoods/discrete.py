@@ -15,7 +15,7 @@ from .base import Likelihood
 from .links import expected
 from .quadrature import Tilted
 
-_MOST = 100  # classes
+MOST_CLASSES = 100
 
 
 class Binomial(Likelihood):
@@ -65,7 +65,7 @@ class Binomial(Likelihood):
 class Bernoulli(Binomial):
     """Yes or no, with the probability Φ(f) of yes. Its name is "bernoulli".
 
-    The values are 0 and 1, or booleans. In a table they may be two labels, of which the later one
+    The values are 0 and 1, or booleans. In `fit` they may be two words, of which the later one
     in sorted order is yes.
 
     Examples:
@@ -99,11 +99,12 @@ class Classes(Bernoulli):
     so on. Each question has a latent output, so k classes take k - 1 of them. A prediction has a
     column for each class, and those sum to 1. Its name is "classes".
 
-    In a table the values may be any labels. In an array they are the numbers 0 to k - 1.
+    In `fit` the values may be any labels, whose columns come in sorted order. In `Observations`
+    they are the numbers 0 to k - 1.
 
     Args:
         order: the numbers of the classes, in the order of the questions. By default `fit` takes
-            them from the data. A table's labels are numbered in sorted order.
+            them from the data. Labels are numbered in sorted order.
 
     Raises:
         ValueError: unless `order` holds each of the numbers 0 to k - 1 once, for k ≥ 2.
@@ -126,8 +127,8 @@ class Classes(Bernoulli):
         return len(self.order or "01") - 1
 
     def _objections(self, y: Tensor, s: Tensor) -> Iterator[tuple[Tensor, str]]:
-        count = len(self.order) if self.order else _MOST
-        yield (y < 0) | (y >= count) | (y != y.round()), f"the number of one of {count} classes"
+        count = len(self.order) if self.order else MOST_CLASSES
+        yield (y < 0) | (y >= count) | (y != y.round()), f"whole numbers from 0 to {count - 1}"
 
     def _order_by(self, y: Tensor) -> None:
         """The commonest first. Ties go by first rows, so that the labels' names do not matter."""
@@ -185,6 +186,10 @@ class Poisson(Likelihood):
 
     def _peak(self, y: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
         return ((y + 0.5) / s).log(), (y + 0.5).rsqrt()
+
+    def _first(self, y: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+        pooled = (y.sum() + 0.5) / s.sum()  # a small exposure says little against this rate
+        return ((y + 0.5) / (s + 0.5 / pooled)).log(), self._peak(y, s)[1]
 
     def _scatter(self, first: Tensor, second: Tensor, s: Tensor) -> Tensor:
         return s * first

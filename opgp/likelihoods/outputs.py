@@ -121,6 +121,11 @@ class Likelihoods(Coupling):
         if self.covariance is not None:
             self.covariance.start(covariance[self.gaussian][:, self.gaussian])
 
+    @property
+    def linked(self) -> list[bool]:
+        """For each latent output, whether it lies behind a link, and so has no units."""
+        return [self.each[j].link != "identity" for j in self.owners]
+
     def alone(self, a: int) -> "Likelihoods":
         """For the latent output a by itself."""
         one = self.each[self.owners[a]]
@@ -182,9 +187,7 @@ class Likelihoods(Coupling):
             for one, own in self.groups(data.outputs, seen):
                 if own.any():
                     one._start(y[own])
-                    peak, width = one._peak(y[own], data.settings[own])
-                    if width is None:
-                        width = peak.std(correction=0).clamp_min(1e-6).expand(peak.shape) / 2
+                    peak, width = one._first(y[own], data.settings[own])
                     first[own] = torch.stack([peak, width.square()], -1)
         # Equal variances would let a solver count on a structure that the next sweep breaks.
         first[..., 1] *= 1 + 1e-4 * torch.arange(y.numel()).to(y).view(y.shape).cos()
@@ -214,7 +217,7 @@ class Likelihoods(Coupling):
         if data.d != len(self.each) or not data.unmixed:
             raise ValueError(f"y must hold single values of the {len(self.each)} outputs.")
         if settings is None:
-            settings = self.settings_for(data.outputs, given, data.values)
+            settings = self.settings_for(data.outputs.where(data.observed, -1), given, data.values)
         require_possible(self.each, data.values, settings, data.outputs, names)
         return data.replace(settings=settings)
 

@@ -73,11 +73,15 @@ def tilt(
     with torch.no_grad():
         shares = (logs + weights - nodes.square() / 2).softmax(1)
         rows, zooms = torch.arange(len(mean), device=mean.device), 0
-        while zooms < _ZOOMS and (coarse := shares.amax(1) > _RESOLVED).any():
+        while zooms < _ZOOMS:
+            middle, spread = _moments(nodes[rows], shares)
+            astray = (middle.abs() > 4) & ((middle - centre).abs() > 3 * width)
+            if not (coarse := astray | (shares.amax(1) > _RESOLVED)).any():
+                break
             rows, shares, zooms = rows[coarse], shares[coarse], zooms + 1
-            centre, spread = _moments(nodes[rows], shares)
             step = weights[rows].gather(1, shares.argmax(1, keepdim=True))[:, 0].exp()
-            nodes[rows], weights[rows] = _panels(centre, spread.sqrt().maximum(step / 5))
+            centre, width = middle[coarse], spread[coarse].sqrt().maximum(step / 5)
+            nodes[rows], weights[rows] = _panels(centre, width)
             closer = log_density(rows, origin[rows] + unit[rows] * nodes[rows])
             shares = (closer + weights[rows] - nodes[rows].square() / 2).softmax(1)
     if zooms:

@@ -1,39 +1,48 @@
 """Matching likelihoods to the columns of a table."""
 
+from dataclasses import replace
 from typing import Any
 
 import narwhals.stable.v2 as nw
 
-from ..data.columns import columns_of, is_categorical
+from ..data.columns import cells_by_column, columns_of, is_categorical, levels_of
 from ..data.schema import Schema, require_same_index
-from .base import Likelihood
-from .discrete import Bernoulli, Classes
+from .discrete import MOST_CLASSES, Bernoulli, Classes
 from .outputs import as_likelihood, by_output
 
 
 def with_labels(schema: Schema, y: Any, likelihood: Any) -> tuple[Schema, Any]:
     """The schema with the labels in y, and `likelihood` with classes for categorical columns."""
-    if schema.outputs is None:
-        return schema, likelihood
-    wanted = by_output(likelihood, "likelihood", schema.outputs, len(schema.outputs))
-    for one in wanted:
-        if isinstance(one, Likelihood) and one.setting:
+    given = likelihood.values() if isinstance(likelihood, dict) else likelihood
+    given = given if isinstance(likelihood, dict | list | tuple) else [given]
+    kinds = [as_likelihood(one) for one in given if one is not None]
+    for one in kinds:
+        if one.setting:
             require_same_index(y=y, **{one.setting: one.given})
-    columns = columns_of(y, "y")
-    if schema.task is not None or columns is None:
+    columns = None if schema.task is not None else columns_of(y, "y")
+    if schema.outputs is None and y is not None and any(isinstance(k, Bernoulli) for k in kinds):
+        cells = cells_by_column(y)
+        columns = {str(j): column for j, column in enumerate(cells)} if cells.ndim == 2 else None
+    if columns is None:
         return schema, likelihood
-    labelled = []
-    for j, column in enumerate(columns.values()):
+    wanted, found = by_output(likelihood, "likelihood", list(columns), len(columns)), []
+    for j, (name, column) in enumerate(columns.items()):
         wanted[j] = "classes" if wanted[j] is None and is_categorical(column) else wanted[j]
         one = wanted[j] and as_likelihood(wanted[j])
-        words = is_categorical(column) or getattr(column, "dtype", None) == nw.String
-        labelled.append(isinstance(one, Classes) or (isinstance(one, Bernoulli) and words))
-    schema = schema.with_levels(y, labelled)
-    for name, one, levels in zip(columns, wanted, schema.levels or (), strict=False):
-        many = levels and len(levels) > 2 and not isinstance(as_likelihood(one), Classes)
-        if levels and (many or len(levels) < 2):
+        is_classes = isinstance(one, Classes)
+        labelled = is_classes or (isinstance(one, Bernoulli) and _holds_words(column))
+        found.append(levels := levels_of(name, column) if labelled else None)
+        if levels is not None and not 2 <= len(levels) <= (MOST_CLASSES if is_classes else 2):
+            needed = f"from 2 to {MOST_CLASSES}" if is_classes else 'two, or likelihood="classes"'
             raise ValueError(
-                f"Column {name!r} of y has the labels {list(levels[:5])}, but it needs two"
-                + ('; pass likelihood="classes" for more.' if many else " or more.")
+                f"Column {name!r} of y has {len(levels)} different labels, such as "
+                f"{list(levels[:4])}, but it needs {needed}."
             )
+    if any(found):
+        schema = replace(schema, outputs=tuple(columns), levels=tuple(found))
     return schema, wanted
+
+
+def _holds_words(column: Any) -> bool:
+    cells = column.to_list() if isinstance(column, nw.Series) else column
+    return is_categorical(column) or any(isinstance(cell, str) for cell in cells)

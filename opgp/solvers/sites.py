@@ -68,6 +68,15 @@ class Sites:
             result = result.index_copy(1, own, torch.stack(one._tilted(*given)))
         return result
 
+    def _widths(self) -> Tensor:
+        """The squared widths of the likelihoods. A cavity that is far narrower may as well be a
+        point, and one that rounding has made so must not pull its site along."""
+        result = torch.zeros_like(self.y)
+        for one, own in self.groups:
+            width = one._peak(self.y[own], self.settings[own])[1]
+            result[own] = 0 if width is None else width.square()
+        return result
+
     @torch.no_grad()
     def settle(self, system: System, residual: Tensor, request: Any, tolerance: float) -> Inverse:
         """Sweeps until the next would move the posterior by under `tolerance` of its deviations.
@@ -81,6 +90,7 @@ class Sites:
         before, eps = (self.mean, self.variance), torch.finfo(residual.dtype).eps
         tolerance = max(tolerance, 30 * eps**0.5) * max(len(self.y) / 1000, 1) ** 0.5
         steps, origin, error = _Steps(), self.mean, math.inf
+        widths = self._widths()
         for self.sweeps in range(1, _SWEEPS + 1):
             shifted, rhs = self.applied(system, residual)
             inverse = Inverse.of(shifted, request)
@@ -88,11 +98,11 @@ class Sites:
             miss = total * inverse.factorization.solve(rhs)[..., 0][self.mask]
             self.cavity = mean, variance = (
                 self.mean - miss,
-                (total - self.variance).maximum(16 * eps * total),
+                (total - self.variance).maximum(16 * eps * total + 1e-8 * widths),
             )
             self.log_masses, shift, gain = self._tilted()
             # The solvers need positive noise, so a site that would widen its cavity only moves it.
-            precision = gain.maximum(eps**0.4 / variance)
+            precision = gain.maximum(eps**0.4 / variance.maximum(widths))
             if self.sweeps == 1:
                 origin = mean + shift
             now = torch.stack([1 / self.variance, (self.mean - origin) / self.variance])
@@ -107,15 +117,16 @@ class Sites:
             change *= torch.stack([0.7 / unit, unit.rsqrt()])
             if (error := change.norm().item()) < tolerance:
                 return inverse
-            if not math.isfinite(error):
+            if not math.isfinite(error) or (inverse.report.jitter and self.sweeps > 20):
                 break
             precision, pull = steps.after(now, wanted, change, error)
             self.mean, self.variance = origin + pull / precision, 1 / precision
         self.mean, self.variance = before
         raise NotConverged(
             f"Expectation propagation did not settle in {self.sweeps} sweeps; its error is "
-            f"{error:.3g} posterior deviations. Check that the likelihood's log density is finite, "
-            "and that the kernel's variance is of a plausible size."
+            f"{error:.3g} posterior deviations. The data may be far too precise for this "
+            "kernel: try a rougher one, or likelihood=None. A likelihood of your own must have a "
+            "finite log density."
         )
 
     def correction(self) -> Tensor:

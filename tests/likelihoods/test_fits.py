@@ -73,6 +73,61 @@ def test_separable_labels_and_constant_values():
         assert 0 < law.mean < 0.08 and 0.02 < law.interval()[1] < 0.4  # about 3 in 40
 
 
+def test_no_events_mean_the_same_in_any_unit_of_exposure():
+    x, exposure = np.linspace(0, 6, 40), np.geomspace(0.01, 10, 40)
+    laws = [
+        opgp.fit(
+            x, 0 * x, likelihood=likelihoods.Poisson(unit * exposure), kernel=RBFKernel()
+        ).predict([3.0, 30.0], exposure=unit)
+        for unit in (1, 1e4)
+    ]
+    assert_close(laws[0].mean, laws[1].mean, 1e-3)
+    assert (laws[0].mean < 0.2).all()
+    linear = opgp.fit(x, x == 6, likelihood="poisson", mean="linear", kernel=RBFKernel())
+    assert linear.predict([0.0]).mean < 0.2
+
+
+@pytest.mark.parametrize("limit", [0.0, 0.8])
+def test_mostly_censored_noise_is_not_taken_for_signal(limit):
+    y = np.maximum(np.random.default_rng(1).normal(size=50), limit)
+    model = opgp.fit(np.linspace(0, 10, 50), y, likelihood=likelihoods.Censored(limit))
+    assert 0.5 < model.likelihoods[0].scale < 1.5
+
+
+def test_successes_that_pile_up_at_the_trials():
+    model = opgp.fit(
+        range(40), 40 * [1000], likelihood=likelihoods.Binomial(1000), kernel=RBFKernel()
+    )
+    assert model.predict([2.0], noisy=True).interval()[0] >= 999
+
+
+@pytest.mark.parametrize("name", ["ties", "constant", "precise", "millions"])
+def test_data_with_next_to_no_noise(name):
+    x, random = np.linspace(0, 10, 40), np.random.default_rng(0)
+    y, truth, likelihood = {
+        "ties": (np.round(3 + 0.3 * random.normal(size=40)), 3, "student"),
+        "constant": (3 + 0 * x, 3, "student"),
+        "precise": (2 * x + 1e-3 * random.normal(size=40), 10, "student"),
+        "millions": (random.poisson(1e6 * np.exp(np.sin(x))), 1e6 * np.exp(np.sin(5)), "poisson"),
+    }[name]
+    law = opgp.fit(x, y, likelihood=likelihood).predict([5.0])
+    assert abs(law.mean - truth) < 3 * law.stddev + 1e-9 < 0.3 * truth
+
+
+def test_labels_in_any_container():
+    x, codes = np.arange(12.0), np.repeat([0, 1, 2], 4)
+    options = {"likelihood": "classes", "kernel": RBFKernel(), "average": False}
+    words = np.array(["a", "b", "c"])[codes]
+    expected = opgp.fit(x, pd.Series(words), **options).predict(x, noisy=True)
+    for y in words, words.tolist(), 10 * codes - 10, torch.tensor(codes + 1):
+        law = opgp.fit(x, y, **options).predict(x, noisy=True)
+        assert_close(law.log_density(y), expected.log_density(words))
+    with pytest.warns(UserWarning, match="'A' and 'a'"):
+        opgp.fit(x, ["A", *words[1:]], **options)
+    never = pd.Series(pd.Categorical(12 * ["no"], ["no", "yes"]), name="sick")
+    assert opgp.fit(x, never, kernel=RBFKernel()).predict([1.0]).names == ("sick=no", "sick=yes")
+
+
 def test_a_measurement_informs_a_rare_label():
     random = np.random.default_rng(0)
     x = random.uniform(0, 15, 120)
@@ -254,7 +309,7 @@ def test_a_long_series_of_counts_is_a_state_space():
         ([1j, 3, 2], {"likelihood": "student"}, "real table"),
         ([1, 3, 2], {"likelihood": "varying"}, "at least 8 rows"),
         (pd.Series(list("abc")), {"likelihood": "bernoulli"}, "classes"),
-        (pd.Series(list("aaa"), dtype="category"), {}, "two or more"),
+        (pd.Series(list("aaa"), dtype="category"), {}, "from 2 to 100"),
         (
             pd.Series([0, 3, 2]),
             {"likelihood": likelihoods.Poisson(pd.Series(1, [2, 1, 0]))},

@@ -148,8 +148,7 @@ class Candidate:
         mean, constraint = self.parts.mean, getattr(module, f"{name}_constraint", None)
         if raw is mean.raw_constant:
             if isinstance(noise := self.parts.noise, Likelihoods) and raw.ndim > 1:
-                linked = [noise.each[j].link != "identity" for j in noise.owners]
-                return Level(raw, self.variances.sqrt()[:, None], np.array(linked))
+                return Level(raw, self.variances.sqrt()[:, None], np.array(noise.linked))
             return Free(raw, self.variances.sqrt()[:, None] if raw.ndim > 1 else self._deviation)
         softplus = isinstance(constraint, GreaterThan) and isinstance(
             constraint._transform, nn.Softplus

@@ -17,7 +17,7 @@ from ...linalg.inverse import Inverse
 from ...linalg.system import System
 from ...solvers import Automatic
 from ...solvers.sites import Propagation
-from .blocks import Array, Block, host
+from .blocks import Array, Block, Positive, host
 from .candidate import Candidate
 from .subsets import DENSE_FLOPS, affordable_rows
 
@@ -150,6 +150,10 @@ class Density:
                 block.write()
             logs.append(host(sites.each(anew=True)))
         slopes = (np.array(logs[:-1]) - logs[-1]) / step
+        # Far from the peak the squares overstate it. A value says at most 2 of a logarithm.
+        kinds = [isinstance(block, Positive) for block in self._likelihood_blocks]
+        excess = np.square(slopes).sum(1) / (2 * (slopes != 0).sum(1).clip(1))
+        slopes /= np.where(np.repeat(kinds, list(map(len, own))), excess.clip(1), 1)[:, None] ** 0.5
         matrix[np.ix_(*2 * [np.concatenate(own)])] = slopes @ slopes.T
         return matrix
 
