@@ -165,7 +165,10 @@ class Menu:
             and self.points > self.p + 1
             and not any(self.columns.categorical)
         ):
-            self.attempt("linear", self.training.begin(self.term(Trend())))
+            line = self.training.begin(self.term(Trend()))
+            if self.training.likelihoods:  # their scales start at that of the data, far too wide
+                line.start_as(self.best_single()[2].candidate)
+            self.attempt("linear", line)
         moments = self.training.moments
         alone = -(moments.counts * (math.tau * math.e * moments.variances).log()).sum().item() / 2
         if freedom < 5 or (self.d == 1 and alone > self.found.leader.score - _NEARLY):

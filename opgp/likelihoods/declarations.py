@@ -26,12 +26,15 @@ def _censored(lower: float | None, upper: float | None, by_row: bool) -> Censore
 
 
 for _kind in Gaussian, StudentT, Bernoulli, Classes:
-    declare(_kind)
+    declare(_kind, name=f"opgp.likelihoods.{_kind.__name__}")
 for _kind in Binomial, Poisson, NegativeBinomial:
-    declare(_kind, _with(_kind), given=attrgetter("given"))
+    declare(
+        _kind, _with(_kind), name=f"opgp.likelihoods.{_kind.__name__}", given=attrgetter("given")
+    )
 declare(
     Censored,
     _censored,
+    name="opgp.likelihoods.Censored",
     lower=lambda one: None if one.given == -math.inf else one.given,
     by_row=lambda one: one.given is None,
 )

@@ -91,6 +91,9 @@ class Sites:
         tolerance = max(tolerance, 30 * eps**0.5) * max(len(self.y) / 1000, 1) ** 0.5
         steps, origin, error = _Steps(), self.mean, math.inf
         widths = self._widths()
+        signal = max(term.diagonal().max() for term in system.terms)
+        # Rounding stirs the sites by about this much, however long they are swept.
+        tolerance = max(tolerance, min((10 * eps * signal / self.variance.min()).item(), 1.0))
         for self.sweeps in range(1, _SWEEPS + 1):
             shifted, rhs = self.applied(system, residual)
             inverse = Inverse.of(shifted, request)
@@ -117,7 +120,7 @@ class Sites:
             change *= torch.stack([0.7 / unit, unit.rsqrt()])
             if (error := change.norm().item()) < tolerance:
                 return inverse
-            if not math.isfinite(error) or (inverse.report.jitter and self.sweeps > 20):
+            if not math.isfinite(error):
                 break
             precision, pull = steps.after(now, wanted, change, error)
             self.mean, self.variance = origin + pull / precision, 1 / precision

@@ -131,7 +131,10 @@ def test_long_format(convert, transform):
             TABLE.assign(dose="high"),
             "Column 'dose' of x is not numeric: it holds text such as 'high'",
         ),
-        (TABLE.assign(size=pd.Categorical(X[:, 1])), "Column 'size' of y is not numeric"),
+        (
+            TABLE.assign(size=pd.Categorical(30 * ["a"])),
+            "Column 'size' of y has 1 different labels",
+        ),
         (TABLE.assign(size=[1.0] * 29 + ["1,5"]), "Column 'size' of y is not numeric"),
         (pl.from_pandas(TABLE.assign(size="1.5")), "Column 'size' of y is not numeric"),
         (TABLE.assign(size=HOURS), "Column 'size' of y holds dates"),

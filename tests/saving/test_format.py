@@ -111,6 +111,10 @@ def test_every_public_kernel_and_part_is_declared():
                 assert kind in BY_CLASS or name in bases
 
 
+def test_no_two_types_share_a_name():
+    assert len({declared.name for declared in BY_CLASS.values()}) == len(BY_CLASS)
+
+
 def test_a_file_names_no_private_attribute():
     files = list(FIXTURES.glob("version-2/*.opgp"))
     assert len(files) > 50
