@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from ..data.observations import Observations
+from ..likelihoods import Likelihood
 from ..likelihoods.outputs import Likelihoods
+from ..likelihoods.quadrature import Tilted
 from ..linalg.inverse import Inverse, Report
 from ..linalg.krylov import NotConverged
 from ..linalg.system import System
@@ -60,12 +62,14 @@ class Sites:
         shift = self._placed(self.mean - self.first[0], residual)[..., None]
         return replace(system, noise=system.noise + noise), residual + shift
 
+    def _tilted_at(self, one: Likelihood, own: Tensor) -> Tilted:
+        return one._tilted(*(vector[own] for vector in (self.y, self.settings, *self.cavity)))
+
     def _tilted(self) -> Tensor:
         """(3, sites), as in `Tilted`."""
         result = self.y.new_zeros(3, len(self.y))
         for one, own in self.groups:
-            given = (vector[own] for vector in (self.y, self.settings, *self.cavity))
-            result = result.index_copy(1, own, torch.stack(one._tilted(*given)))
+            result = result.index_copy(1, own, torch.stack(self._tilted_at(one, own)))
         return result
 
     def _widths(self) -> Tensor:
@@ -138,14 +142,17 @@ class Sites:
         mean, variance = self.cavity
         total = variance + self.variance
         own = ((self.mean - mean).square() / total + (math.tau * total).log()).sum() / 2
-        return self.each().sum() + own
-
-    def each(self, *, anew: bool = False) -> Tensor:
-        """The log density of each value under its cavity."""
         learned = any(p.requires_grad for one, _ in self.groups for p in one.parameters())
-        return (
-            self._tilted()[0] if learned and (anew or torch.is_grad_enabled()) else self.log_masses
-        )
+        logs = self._tilted()[0] if learned and torch.is_grad_enabled() else self.log_masses
+        return logs.sum() + own
+
+    def changes(self, raw: Tensor) -> Tensor:
+        """Of each value's log density under its cavity, since that parameter moved."""
+        result = torch.zeros_like(self.y)
+        for one, own in self.groups:
+            if any(raw is parameter for parameter in one.parameters()):
+                result[own] = self._tilted_at(one, own).log_mass - self.log_masses[own]
+        return result
 
     def start(self) -> Tensor:
         """Their means and variances in the shape of the data, (n, q, 2), for a later run."""

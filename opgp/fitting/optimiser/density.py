@@ -139,23 +139,20 @@ class Density:
         count, sites, step = places[-1].stop, self.candidate.sites, 1e-4
         if sites is None or not self._likelihood_blocks:
             return 0.0
-        pairs = zip(self.blocks, places, strict=True)
-        own = [
-            np.arange(count)[place] for block, place in pairs if block in self._likelihood_blocks
-        ]
-        matrix, logs = np.zeros((count, count)), []
-        for change in step * np.eye(count + 1, count)[[*np.concatenate(own), count]]:
-            move(change)
-            for block in self._likelihood_blocks:
+        slopes = np.zeros((count, len(sites.y)))
+        for block, place in zip(self.blocks, places, strict=True):
+            if block not in self._likelihood_blocks:
+                continue
+            for group in range(count)[place]:
+                move(step * (np.arange(count) == group))
                 block.write()
-            logs.append(host(sites.each(anew=True)))
-        slopes = (np.array(logs[:-1]) - logs[-1]) / step
-        # Far from the peak the squares overstate it. A value says at most 2 of a logarithm.
-        kinds = [isinstance(block, Positive) for block in self._likelihood_blocks]
-        excess = np.square(slopes).sum(1) / (2 * (slopes != 0).sum(1).clip(1))
-        slopes /= np.where(np.repeat(kinds, list(map(len, own))), excess.clip(1), 1)[:, None] ** 0.5
-        matrix[np.ix_(*2 * [np.concatenate(own)])] = slopes @ slopes.T
-        return matrix
+                slopes[group] = slope = host(sites.changes(block.raw)) / step
+                # Far from the peak the squares overstate it. A value says at most 2 of a logarithm.
+                if isinstance(block, Positive) and slope.any():
+                    slopes[group] /= max(slope @ slope / (2 * np.count_nonzero(slope)), 1) ** 0.5
+            move(np.zeros(count))
+            block.write()
+        return slopes @ slopes.T
 
     def _guesses(self, pulls: list[Array]) -> Array:
         """From the gradients of α* C α in the blocks that are not `whole`."""
