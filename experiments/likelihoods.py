@@ -132,11 +132,9 @@ SETS = {
     **{name: partial(classification, name) for name in LABELS},
     "boston": boston,
     "emotions": emotions,
-    **{
-        f"{name}, {likelihood}": partial(species, name, likelihood)
-        for name in ("spiders", "mites")
-        for likelihood in ("poisson", "negative-binomial")
-    },
+    "spiders": partial(species, "spiders", "poisson"),
+    "spiders, negative binomial": partial(species, "spiders", "negative-binomial"),
+    "mites": partial(species, "mites", "poisson"),
     "series": series,
 }
 

@@ -19,7 +19,7 @@ import opgp
 
 from .harness import arguments, measure, show
 
-ROWS, HELD_OUT, OUTPUTS, EPOCHS = 50_000, 5_000, 8, 10
+ROWS, HELD_OUT, OUTPUTS, EPOCHS = 50_000, 5_000, 8, 30
 
 
 class Coregionalized(gpytorch.models.ApproximateGP):
