@@ -22,7 +22,7 @@ GAPPY = np.where(RNG.uniform(size=Y.shape) < 0.2, np.nan, Y)
 
 @pytest.mark.parametrize(
     "estimator",
-    [GaussianProcessRegressor(), RidgeRegressor(), GaussianProcessClassifier()],
+    [GaussianProcessRegressor(), RidgeRegressor(), GaussianProcessClassifier(average=False)],
     ids=lambda estimator: type(estimator).__name__,
 )
 def test_check_estimator(estimator):

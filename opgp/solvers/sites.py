@@ -20,6 +20,7 @@ from ..likelihoods.quadrature import Tilted
 from ..linalg.inverse import Inverse, Report
 from ..linalg.krylov import NotConverged
 from ..linalg.system import System
+from ..linalg.terms import total
 from .base import Solver, gaussian_density
 from .choice import Automatic
 from .exact import Exact
@@ -81,6 +82,13 @@ class Sites:
             result[own] = 0 if width is None else width.square()
         return result
 
+    def _rounding(self, system: System) -> float:
+        """By about how many deviations rounding stirs the sites, however long they are swept."""
+        eps = torch.finfo(system.dtype).eps
+        signal = system.observe(total(term.diagonal() for term in system.terms)[..., None])
+        ratio = (signal[..., 0][self.mask] / self.variance).max().item()
+        return max(30 * (eps * max(len(self.y) / 1000, 1)) ** 0.5, min(10 * eps * ratio, 0.5))
+
     @torch.no_grad()
     def settle(self, system: System, residual: Tensor, request: Any, tolerance: float) -> Inverse:
         """Sweeps until the next would move the posterior by under `tolerance` of its deviations.
@@ -92,20 +100,16 @@ class Sites:
             NotConverged: if they do not settle. They are then as they were before.
         """
         before, eps = (self.mean, self.variance), torch.finfo(residual.dtype).eps
-        tolerance = max(tolerance, 30 * eps**0.5) * max(len(self.y) / 1000, 1) ** 0.5
-        steps, origin, error = _Steps(), self.mean, math.inf
-        widths = self._widths()
-        signal = max(term.diagonal().max() for term in system.terms)
-        # Rounding stirs the sites by about this much, however long they are swept.
-        tolerance = max(tolerance, min((10 * eps * signal / self.variance.min()).item(), 1.0))
+        tolerance = max(tolerance * max(len(self.y) / 1000, 1) ** 0.5, self._rounding(system))
+        steps, origin, error, widths = _Steps(), self.mean, math.inf, self._widths()
         for self.sweeps in range(1, _SWEEPS + 1):
             shifted, rhs = self.applied(system, residual)
             inverse = Inverse.of(shifted, request)
-            total = 1 / inverse.factorization.inverse_diagonal()[self.mask].double()
-            miss = total * inverse.factorization.solve(rhs)[..., 0][self.mask]
+            both = 1 / inverse.factorization.inverse_diagonal()[self.mask].double()
+            miss = both * inverse.factorization.solve(rhs)[..., 0][self.mask]
             self.cavity = mean, variance = (
                 self.mean - miss,
-                (total - self.variance).maximum(16 * eps * total + 1e-8 * widths),
+                (both - self.variance).maximum(16 * eps * both + 1e-8 * widths),
             )
             self.log_masses, shift, gain = self._tilted()
             # The solvers need positive noise, so a site that would widen its cavity only moves it.
@@ -140,8 +144,8 @@ class Sites:
         """What the log density of the sites lacks for that of the data. Its gradient is in the
         likelihoods' parameters; that in all else vanishes where the sites have settled."""
         mean, variance = self.cavity
-        total = variance + self.variance
-        own = ((self.mean - mean).square() / total + (math.tau * total).log()).sum() / 2
+        both = variance + self.variance
+        own = ((self.mean - mean).square() / both + (math.tau * both).log()).sum() / 2
         learned = any(p.requires_grad for one, _ in self.groups for p in one.parameters())
         logs = self._tilted()[0] if learned and torch.is_grad_enabled() else self.log_masses
         return logs.sum() + own

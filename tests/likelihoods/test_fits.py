@@ -197,6 +197,16 @@ def test_a_mixed_table(fitted):
     pyplot.close("all")
 
 
+def test_the_units_of_one_output_change_nothing_else():
+    x, y, _ = table()
+    options = {"likelihood": {"weight": "student", "sick": "bernoulli"}, "kernel": RBFKernel()}
+    laws = [
+        opgp.fit(x, y[["sick"]].assign(weight=unit * y["weight"]), **options).predict(x)
+        for unit in (1, 1e9)
+    ]
+    assert_close(laws[1].mean / torch.tensor([1, 1e9]).double(), laws[0].mean, 1e-3)
+
+
 def test_polars_and_other_names_give_the_same_model(fitted):
     x, y, area = table()
     y["kind"] = y["kind"].cat.rename_categories({"low": "z", "mid": "a", "top": "m"})
