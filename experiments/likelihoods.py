@@ -3,12 +3,9 @@
 python -m experiments.likelihoods --data DIR [--only NAME ...] [--folds K]
 """
 
-import argparse
 import time
 import warnings
 from functools import partial
-from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,6 +16,8 @@ from sklearn.linear_model import LogisticRegressionCV, PoissonRegressor
 from sklearn.model_selection import GridSearchCV, KFold
 
 import opgp
+
+from .published import tables
 
 LABELS = {
     "ionosphere": ("ionosphere/ionosphere.csv", "Class"),
@@ -140,14 +139,8 @@ SETS = {
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="see docs/results.md")
-    parser.add_argument("--only", nargs="*", default=SETS, choices=SETS)
-    parser.add_argument("--folds", type=int, help="the most folds of each set")
-    options = parser.parse_args()
     warnings.filterwarnings("ignore", module="sklearn")
-    for name in options.only:
-        rows = pd.DataFrame(islice(SETS[name](options.data), options.folds))
+    for name, rows in tables(__doc__, SETS):
         print(f"{name:28}{', '.join(f'{k} {v:.3f}' for k, v in rows.mean().items())}", flush=True)
 
 

@@ -162,14 +162,19 @@ SETS = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def tables(description, sets):
+    """Each set that the command line chooses, with a table of its folds."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, required=True, help="see docs/results.md")
-    parser.add_argument("--only", nargs="*", default=SETS, choices=SETS)
+    parser.add_argument("--only", nargs="*", default=sets, choices=sets)
     parser.add_argument("--folds", type=int, help="the most folds or splits of each set")
     options = parser.parse_args()
     for name in options.only:
-        rows = pd.DataFrame(islice(SETS[name](options.data), options.folds))
+        yield name, pd.DataFrame(islice(sets[name](options.data), options.folds))
+
+
+def main():
+    for name, rows in tables(__doc__, SETS):
         scores = (f"{key} {value:.4g}" for key, value in rows.mean(numeric_only=True).items())
         print(f"{name:16}{', '.join(scores)}; mostly {rows['kernel'].mode()[0]}", flush=True)
 

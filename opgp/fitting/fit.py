@@ -77,8 +77,8 @@ def fit(
             some values are gross outliers. Otherwise "gaussian" for constant noise, "varying",
             "student", "bernoulli", "poisson", "negative-binomial", "classes", or an object of
             `opgp.likelihoods`, which is copied. It is one for all outputs, a list, or a dict by
-            name or position. Outputs that a dict leaves out are Gaussian, or classes if their
-            column is categorical.
+            name or, for an array, by position. Outputs that a dict leaves out are Gaussian, or
+            classes if their column is categorical.
         average: whether predictions average over the plausible kernels and hyperparameters.
         transform: "log" models log y; `kernel` and `mean` then describe log y too. A list or a
             dict has one for each output.

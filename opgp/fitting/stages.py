@@ -218,8 +218,16 @@ def _training(
         moments = start_behind_links(moments, mean, data, request.likelihoods)
     unlogged = data if request.transform and data.has_known_noise else None
     options = request.excess_noise, is_complex, request.solver, request.max_steps
-    extras: Any = {"transform": request.transform, "likelihoods": request.likelihoods}
-    return Training(modelled, moments, mean, *options, on_step, unlogged, **extras)
+    return Training(
+        modelled,
+        moments,
+        mean,
+        *options,
+        on_step,
+        unlogged,
+        transform=request.transform,
+        likelihoods=request.likelihoods,
+    )
 
 
 def operator_kernel(kernel: Kernel, data: Observations) -> tuple[OperatorKernel, bool]:

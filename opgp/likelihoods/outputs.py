@@ -31,7 +31,7 @@ def by_output(value: Any, name: str, names: Sequence[str] | None, count: int) ->
         known = list(names or map(str, range(count)))
         if unknown := [key for key in value if str(key) not in known]:
             raise ValueError(f"{name} names {unknown[0]!r}, but the outputs are {known}.")
-        return [{str(key): each for key, each in value.items()}.get(key) for key in known]
+        return list(map({str(key): each for key, each in value.items()}.get, known))
     if not isinstance(value, list | tuple):
         return count * [value]
     if len(value) != count:
@@ -39,12 +39,12 @@ def by_output(value: Any, name: str, names: Sequence[str] | None, count: int) ->
     return list(value)
 
 
-def as_likelihood(value: Any) -> Likelihood:
-    """A new one from a name, or else a copy."""
+def kind_of(value: Any) -> type[Likelihood]:
+    """The class of a likelihood, or the one that a name stands for."""
     if isinstance(value, Likelihood):
-        return independent_copy(value)
+        return type(value)
     if value is None or (isinstance(value, str) and value in NAMED):
-        return NAMED[value or "gaussian"]()
+        return NAMED[value or "gaussian"]
     raise ValueError(
         f"likelihood must be None, one of {list(NAMED)} or an object of opgp.likelihoods, or a "
         f"list or dict of those, not {value!r}."
@@ -79,11 +79,12 @@ class Likelihoods(Coupling):
         `noisy` says whether the Gaussian outputs get learned noise. If all are Gaussian, the first
         result is None.
         """
-        if all(
-            isinstance(as_likelihood(one), Gaussian) for one in {id(w): w for w in wanted}.values()
-        ):
+        if all(issubclass(kind_of(one), Gaussian) for one in wanted):
             return None, data
-        each = [as_likelihood(one).to(data.x) for one in wanted]
+        each = [
+            (independent_copy(one) if isinstance(one, Likelihood) else kind_of(one)()).to(data.x)
+            for one in wanted
+        ]
         if data.dtype.is_complex or data.sources or len(data.output_shape) > 1:
             raise ValueError(
                 "A likelihood other than the Gaussian needs a real table y, and no noise modules."

@@ -7,20 +7,21 @@ import narwhals.stable.v2 as nw
 
 from ..data.columns import cells_by_column, columns_of, is_categorical, levels_of
 from ..data.schema import Schema, require_same_index
+from .base import Likelihood
 from .discrete import MOST_CLASSES, Bernoulli, Classes
-from .outputs import as_likelihood, by_output
+from .outputs import by_output, kind_of
 
 
 def with_labels(schema: Schema, y: Any, likelihood: Any) -> tuple[Schema, Any]:
     """The schema with the labels in y, and `likelihood` with classes for categorical columns."""
     given = likelihood.values() if isinstance(likelihood, dict) else likelihood
     given = given if isinstance(likelihood, dict | list | tuple) else [given]
-    kinds = [as_likelihood(one) for one in given if one is not None]
-    for one in kinds:
-        if one.setting:
+    kinds = list(map(kind_of, given))
+    for one in given:
+        if isinstance(one, Likelihood) and one.setting:
             require_same_index(y=y, **{one.setting: one.given})
     columns = None if schema.task is not None else columns_of(y, "y")
-    if schema.outputs is None and y is not None and any(isinstance(k, Bernoulli) for k in kinds):
+    if schema.outputs is None and y is not None and any(issubclass(k, Bernoulli) for k in kinds):
         cells = cells_by_column(y)
         columns = {str(j): column for j, column in enumerate(cells)} if cells.ndim == 2 else None
     if columns is None:
@@ -28,9 +29,9 @@ def with_labels(schema: Schema, y: Any, likelihood: Any) -> tuple[Schema, Any]:
     wanted, found = by_output(likelihood, "likelihood", list(columns), len(columns)), []
     for j, (name, column) in enumerate(columns.items()):
         wanted[j] = "classes" if wanted[j] is None and is_categorical(column) else wanted[j]
-        one = wanted[j] and as_likelihood(wanted[j])
-        is_classes = isinstance(one, Classes)
-        labelled = is_classes or (isinstance(one, Bernoulli) and _holds_words(column))
+        kind = kind_of(wanted[j])
+        is_classes = issubclass(kind, Classes)
+        labelled = is_classes or (issubclass(kind, Bernoulli) and _holds_words(column))
         found.append(levels := levels_of(name, column) if labelled else None)
         if levels is not None and not 2 <= len(levels) <= (MOST_CLASSES if is_classes else 2):
             needed = f"from 2 to {MOST_CLASSES}" if is_classes else 'two, or likelihood="classes"'

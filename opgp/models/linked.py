@@ -45,7 +45,8 @@ class LinkedPrediction(Prediction):
     it. It has all the members of a `Prediction`, except that reading `distribution` raises
     `TypeError`. An output of k classes has k columns, which hold probabilities, and a new value is
     1 in one of them. With classes, or for new values under a likelihood of your own, there is no
-    `covariance` between values; use `sample`.
+    `covariance` between values; use `sample`. The bounds of new counts are whole numbers, and
+    belong to the interval, which therefore holds at least its level.
 
     Args:
         latent: the Gaussian law of the latent values, with the noise of the Gaussian outputs.
@@ -232,18 +233,6 @@ class LinkedPrediction(Prediction):
         return self._quantile(0.5)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Central bounds for each value. Those of new counts are whole numbers, and belong to the
-        interval, which therefore holds at least its `level`.
-
-        Args:
-            level: the probability of each interval, between 0 and 1.
-
-        Returns:
-            The lower and the upper bounds, each (m, d).
-
-        Raises:
-            ValueError: if `level` is not strictly between 0 and 1.
-        """
         require_level(level)
         return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
 

@@ -265,7 +265,7 @@ class TrainableModel(gpytorch.models.ExactGP):
 
     def _density(self, data: Observations, y: ArrayLike | None = None) -> Tensor:
         """The log density of `data`, which is on the modelled scale, or of y in its place."""
-        given = self._kept
+        given = None
         if y is not None and y is not self.data.y:
             if data.sites is not None:
                 raise ValueError("y must be the model's own train_targets; use set_train_data.")
@@ -281,11 +281,11 @@ class TrainableModel(gpytorch.models.ExactGP):
                 y = y.masked_fill(self.aside.mask.view(y.shape), torch.nan)
             if not torch.equal(y.isfinite(), data.y.isfinite()):
                 raise ValueError("y has other gaps than the model's data; use set_train_data.")
-            given = given.replace(y=y)
+            given = self.data.replace(y=y)
             data = data.replace(y=log_of(given, self.transform).y)
         density = self.prior.log_prob(data, solver=self._inference)
         if self.transform:
-            return density + log_jacobian(given, self.transform, self._likelihoods)
+            return density + log_jacobian(given or self._kept, self.transform, self._likelihoods)
         return density
 
     # What GPyTorch calls
